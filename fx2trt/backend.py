@@ -1,0 +1,139 @@
+"""Chooses the TensorRT to use, and answers what it can do.
+
+Every other module takes `trt` from here, and asks for a `Feature` instead of comparing versions.
+"""
+
+import contextlib
+import enum
+import importlib
+import os
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+
+from fx2trt.errors import BackendError
+
+_MODULES = {"standard": "tensorrt", "rtx": "tensorrt_rtx"}
+_INSTALL = {
+    "standard": "`pip install 'tensorrt>=10.8'` (the [tensorrt] extra of fx2trt)",
+    "rtx": "`pip install tensorrt-rtx`",
+}
+
+
+def has_gpu() -> bool:
+    """Whether torch can reach an NVIDIA GPU."""
+    return torch.version.cuda is not None and torch.cuda.is_available()
+
+
+def _candidates() -> list[str]:
+    forced = os.environ.get("FX2TRT_TENSORRT")
+    if not forced:
+        # Standard TensorRT can't even create a builder without a GPU.
+        return ["standard", "rtx"] if has_gpu() else ["rtx", "standard"]
+    if forced not in _MODULES:
+        raise BackendError(f"FX2TRT_TENSORRT is {forced!r}; it must be 'standard' or 'rtx'.")
+    return [forced]
+
+
+def _choose() -> tuple[str, Any]:
+    problems = []
+    for candidate in _candidates():
+        try:
+            module = importlib.import_module(_MODULES[candidate])
+        except (ImportError, OSError) as error:
+            problem = f"can't be imported ({error})"
+        else:
+            # This method came with 10.8, the oldest release that we fit.
+            if hasattr(getattr(module, "INetworkDefinition", None), "add_cumulative"):
+                return candidate, module
+            problem = f"is too old (version {getattr(module, '__version__', 'unknown')})"
+        problems.append(f"  {_MODULES[candidate]} {problem}. Mend: {_INSTALL[candidate]}")
+    raise BackendError(
+        "fx2trt found no TensorRT that it can use.\n"
+        + "\n".join(problems)
+        + "\nTensorRT-RTX serves RTX cards and builds without a GPU; data-centre GPUs need standard TensorRT."
+    )
+
+
+trt: Any
+flavour, trt = _choose()
+
+
+def describe() -> str:
+    """The TensorRT in use, such as 'TensorRT-RTX 1.7.1'."""
+    return f"{'TensorRT-RTX' if flavour == 'rtx' else 'TensorRT'} {trt.__version__}"
+
+
+def gpu_problem(device: torch.device) -> str | None:
+    """Why the TensorRT in use can't run engines on `device`, with the mend; None if it can."""
+    if not has_gpu():
+        return "torch finds no usable NVIDIA GPU. Install NVIDIA's driver and a CUDA build of torch."
+    major, minor = torch.cuda.get_device_capability(device)
+    card = f"{torch.cuda.get_device_name(device)} (compute capability {major}.{minor})"
+    if (major, minor) < (7, 5):
+        return f"{describe()} needs compute capability 7.5 or newer, and this GPU is {card}."
+    if flavour == "rtx" and not hasattr(trt.ComputeCapability, f"SM{major}{minor}"):
+        return f"{describe()} does not list {card}. Install standard TensorRT: {_INSTALL['standard']}."
+    return None
+
+
+def require_builder() -> None:
+    """Raises unless the TensorRT in use can build on this machine."""
+    if flavour == "standard" and not has_gpu():
+        raise BackendError(
+            f"{describe()} needs a GPU to build, and torch finds none. "
+            f"TensorRT-RTX builds without one: {_INSTALL['rtx']}."
+        )
+
+
+class Feature(enum.Enum):
+    """What only some TensorRT releases have. Whoever asks for one has a way to do without it."""
+
+    ATTENTION = enum.auto()
+    ATTENTION_V2 = enum.auto()
+    CUMULATIVE = enum.auto()
+    NORMALIZATION_V2 = enum.auto()
+    GRID_SAMPLE_5D = enum.auto()
+    CUBIC_RESIZE_3D = enum.auto()
+
+
+_PRESENT = {
+    Feature.ATTENTION: hasattr(trt.INetworkDefinition, "add_attention"),
+    Feature.ATTENTION_V2: hasattr(trt.INetworkDefinition, "add_attention_v2"),
+    Feature.CUMULATIVE: hasattr(trt.INetworkDefinition, "add_cumulative"),
+    Feature.NORMALIZATION_V2: hasattr(trt.INetworkDefinition, "add_normalization_v2"),
+    Feature.GRID_SAMPLE_5D: flavour == "rtx",
+    Feature.CUBIC_RESIZE_3D: flavour == "rtx",
+}
+_switched_off: ContextVar[frozenset[Feature]] = ContextVar("switched_off", default=frozenset())
+
+
+def has(feature: Feature) -> bool:
+    """Whether converters may use `feature`."""
+    return _PRESENT[feature] and feature not in _switched_off.get()
+
+
+@contextlib.contextmanager
+def without(*features: Feature) -> Iterator[None]:
+    """Converts as a TensorRT that lacks `features` would."""
+    token = _switched_off.set(_switched_off.get() | set(features))
+    try:
+        yield
+    finally:
+        _switched_off.reset(token)
+
+
+TRT_DTYPES: dict[torch.dtype, Any] = {
+    torch.float32: trt.DataType.FLOAT,
+    torch.float16: trt.DataType.HALF,
+    torch.bfloat16: trt.DataType.BF16,
+    torch.float8_e4m3fn: trt.DataType.FP8,
+    torch.int64: trt.DataType.INT64,
+    torch.int32: trt.DataType.INT32,
+    torch.int8: trt.DataType.INT8,
+    torch.uint8: trt.DataType.UINT8,
+    torch.bool: trt.DataType.BOOL,
+}
+TORCH_DTYPES: dict[Any, torch.dtype] = {theirs: ours for ours, theirs in TRT_DTYPES.items()}

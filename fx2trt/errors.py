@@ -1,0 +1,41 @@
+"""The errors and the warning that fx2trt raises."""
+
+
+class Fx2TrtError(Exception):
+    """The base of every error of this package."""
+
+
+class UnsupportedError(Fx2TrtError):
+    """The model can't be captured, or holds something that can't become part of an engine."""
+
+
+class BuildError(Fx2TrtError):
+    """A converter or TensorRT's builder failed."""
+
+
+class AccuracyError(Fx2TrtError):
+    """The lowered model disagrees with eager PyTorch."""
+
+
+class InputError(Fx2TrtError):
+    """An argument is not what the call accepts."""
+
+
+class ArchiveError(Fx2TrtError):
+    """A stored engine can't be loaded."""
+
+
+class EagerError(UnsupportedError, InputError):
+    """The model fails on its example inputs in plain PyTorch, so either may be at fault."""
+
+
+class ExecutionError(Fx2TrtError):
+    """An engine accepted its inputs and then failed to run."""
+
+
+class BackendError(Fx2TrtError, ImportError):
+    """No TensorRT is installed, or the installed one can't serve this GPU."""
+
+
+class Fx2TrtWarning(UserWarning):
+    """Lowering went on, but not quite as it was asked to."""

@@ -1,0 +1,69 @@
+"""TensorRT's one logger per process, and the means to catch the errors that it only logs."""
+
+import logging
+import sys
+import threading
+
+from fx2trt.backend import trt
+
+_python_log = logging.getLogger("fx2trt.tensorrt")
+_LEVELS = {
+    trt.ILogger.Severity.INTERNAL_ERROR: logging.ERROR,
+    trt.ILogger.Severity.ERROR: logging.ERROR,
+    trt.ILogger.Severity.WARNING: logging.WARNING,
+    trt.ILogger.Severity.INFO: logging.INFO,
+    trt.ILogger.Severity.VERBOSE: logging.DEBUG,
+}
+
+
+class Capture:
+    """Collects the errors that TensorRT logs on this thread, within a `with` block.
+
+    `echo` is the `logging` level from which messages are also printed. With `helpers`, the block
+    also takes what is logged by threads that have no capture, as the builder's own threads do.
+    """
+
+    def __init__(self, *, echo: int | None = None, helpers: bool = False) -> None:
+        self.errors: list[str] = []
+        self.echo = echo
+        self.helpers = helpers
+
+    def __enter__(self) -> "Capture":
+        self._outer = _captures.get(threading.get_ident())
+        _captures[threading.get_ident()] = self
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._outer is None:
+            del _captures[threading.get_ident()]
+        else:
+            _captures[threading.get_ident()] = self._outer
+
+    def explanation(self) -> str:
+        """TensorRT's own words, ready to end an error message."""
+        if not self.errors:
+            return "TensorRT logged no reason."
+        return "TensorRT says: " + "\n  ".join(dict.fromkeys(self.errors))
+
+
+_captures: dict[int, Capture] = {}
+
+
+class _Logger(trt.ILogger):  # type: ignore[misc]
+    def __init__(self) -> None:
+        trt.ILogger.__init__(self)
+
+    def log(self, severity: object, message: str) -> None:
+        level = _LEVELS[severity]
+        own = _captures.get(threading.get_ident())
+        captures = [own] if own else [capture for capture in list(_captures.values()) if capture.helpers]
+        if any(capture.echo is not None and level >= capture.echo for capture in captures):
+            print(f"[TensorRT] {message}", file=sys.stderr)
+        if level == logging.ERROR and captures:
+            for capture in captures:
+                capture.errors.append(message.strip())
+        else:
+            _python_log.log(level, "%s", message)
+
+
+LOGGER = _Logger()

@@ -1,0 +1,1 @@
+"""The home of TensorRT plugins. None ships: every converter uses native layers."""
