@@ -1,0 +1,44 @@
+"""Matrix products."""
+
+import torch
+from torch import Tensor
+
+from fx2trt.reference.errors import Refusal
+from fx2trt.reference.graph import Layer, Shape
+from fx2trt.reference.layers.registry import broadcast, factor, kernel
+
+
+def _as_matrix(x: Tensor, operation: str, vector_axis: int) -> Tensor:
+    if operation == "VECTOR":
+        return x.unsqueeze(vector_axis)
+    return x.mT if operation == "TRANSPOSE" else x
+
+
+def _matrices(layer: Layer, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    return _as_matrix(a, layer["op0"], -2), _as_matrix(b, layer["op1"], -1)
+
+
+def _product_shape(layer: Layer, a: Tensor, b: Tensor) -> Shape:
+    a, b = _matrices(layer, a, b)
+    if a.shape[-1] != b.shape[-2]:
+        raise Refusal(f"matrices of shapes {tuple(a.shape)} and {tuple(b.shape)} can't be multiplied")
+    sides = ((a.shape[-2], layer["op0"]), (b.shape[-1], layer["op1"]))
+    return (
+        *broadcast(a.shape[:-2], b.shape[:-2]),
+        *(size for size, operation in sides if operation != "VECTOR"),
+    )
+
+
+@kernel("MATRIX_MULTIPLY", shape=_product_shape)
+def matrix_multiply(layer: Layer, a: Tensor, b: Tensor) -> Tensor:
+    shape = _product_shape(layer, a, b)
+    a, b = _matrices(layer, factor(layer, a), factor(layer, b))
+    if b.shape[:-2].numel() == 1:
+        # Torch would otherwise copy a layer's weights once for each item of the batch.
+        b = b.reshape(b.shape[-2:])
+    return (a @ b).reshape(shape)
+
+
+@kernel("EINSUM")
+def einsum(layer: Layer, *operands: Tensor) -> Tensor:
+    return torch.einsum(layer["equation"], *(factor(layer, x) for x in operands))

@@ -1,0 +1,101 @@
+"""A network made ready to run, and `evaluate`."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fx2trt.errors import InputError
+from fx2trt.reference.dtypes import EXTERNAL, STORAGE
+from fx2trt.reference.graph import Shape
+from fx2trt.reference.interpreter import Interpreter, Values
+from fx2trt.reference.read import read_network
+from fx2trt.reference.schedule import schedule
+from fx2trt.reference.shapes import ShapeInterpreter, placeholder, size_values
+
+
+@contextlib.contextmanager
+def _plain_torch() -> Iterator[None]:
+    """Keeps the caller's autograd and autocast settings out of the results."""
+    with torch.no_grad(), torch.autocast("cpu", enabled=False):
+        yield
+
+
+class Program:
+    """Holds no TensorRT object: it outlives its network, and can be copied and pickled."""
+
+    def __init__(self, network: Any, *, emulate_tf32: bool = False) -> None:
+        self.graph = read_network(network)
+        for layer in self.graph.layers:
+            layer.tf32 = emulate_tf32 and any(value.dtype == "FLOAT" for value in layer.outputs)
+        self._block = schedule(self.graph)
+        self._sizes = size_values(self.graph)
+
+    def run(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        self._check_inputs(inputs)
+        with _plain_torch():
+            given = Values(
+                {
+                    value: inputs[name].to("cpu", STORAGE[value.dtype])
+                    for name, value in self.graph.inputs.items()
+                }
+            )
+            values = Interpreter().run(self._block, given)
+            # Always a copy, since a result may be a view of an input or of the weights.
+            return {
+                name: values[value].to(EXTERNAL[value.dtype]).clone(memory_format=torch.contiguous_format)
+                for name, value in self.graph.outputs.items()
+            }
+
+    def output_shapes(self, shapes: Mapping[str, Shape], sizes: Mapping[str, Tensor]) -> dict[str, Shape]:
+        """From the shapes of all inputs and the values of the shape inputs; -1 where data decides."""
+        given = Values(
+            {
+                value: sizes[name] if name in sizes else placeholder(value, shapes[name])
+                for name, value in self.graph.inputs.items()
+            }
+        )
+        interpreter = ShapeInterpreter(self._sizes)
+        with _plain_torch():
+            values = interpreter.run(self._block, given)
+        self._check_named_dimensions(shapes)
+        if interpreter.failures:
+            raise interpreter.failures[0]
+        return {
+            name: tuple(values[value].shape) if value in values else value.shape
+            for name, value in self.graph.outputs.items()
+        }
+
+    def _check_inputs(self, inputs: Mapping[str, Tensor]) -> None:
+        expected = list(self.graph.inputs)
+        if not isinstance(inputs, Mapping):
+            raise InputError(f"The inputs must map {expected} to tensors; got a {type(inputs).__name__}.")
+        if set(inputs) != set(expected):
+            raise InputError(f"The network's inputs are {expected}; got {list(inputs)}.")
+        for name, value in self.graph.inputs.items():
+            tensor = inputs[name]
+            if not isinstance(tensor, Tensor):
+                raise InputError(f"Input {name!r} must be a torch.Tensor; got a {type(tensor).__name__}.")
+            if tensor.dtype != EXTERNAL[value.dtype]:
+                raise InputError(f"Input {name!r} must be {EXTERNAL[value.dtype]}; got {tensor.dtype}.")
+            if not value.admits(tensor.shape):
+                raise InputError(f"Input {name!r} must have shape {value.shape}; got {tuple(tensor.shape)}.")
+        self._check_named_dimensions({name: tensor.shape for name, tensor in inputs.items()})
+
+    def _check_named_dimensions(self, shapes: Mapping[str, Shape]) -> None:
+        for dimension, places in self.graph.named_dimensions.items():
+            if len({shapes[name][axis] for name, axis in places}) > 1:
+                found = ", ".join(f"{shapes[name][axis]} on axis {axis} of {name!r}" for name, axis in places)
+                raise InputError(f"The dimensions named {dimension!r} must be equal; got {found}.")
+
+
+def evaluate(network: Any, inputs: Mapping[str, Tensor], *, emulate_tf32: bool = False) -> dict[str, Tensor]:
+    """Computes the outputs of a `trt.INetworkDefinition` on the CPU, by name.
+
+    `emulate_tf32` rounds the float32 operands of matrix products, convolutions and attention to TF32.
+    Raises `InputError` for inputs that don't fit the network, and `EvaluationError` for a layer that
+    fails or whose result TensorRT leaves undefined.
+    """
+    return Program(network, emulate_tf32=emulate_tf32).run(inputs)

@@ -1,0 +1,69 @@
+"""Copies weights out of a network, those of the types that the bindings keep opaque included."""
+
+import ctypes
+import functools
+import platform
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fx2trt.backend import trt
+from fx2trt.reference.dtypes import EXTERNAL, FP4_MAGNITUDES, STORAGE
+from fx2trt.reference.errors import Refusal
+
+
+class _NativeWeights(ctypes.Structure):
+    """`nvinfer1::Weights`."""
+
+    _fields_ = (("type", ctypes.c_int32), ("values", ctypes.c_void_p), ("count", ctypes.c_int64))
+
+
+def _native(weights: Any) -> _NativeWeights | None:
+    # pybind11 keeps the address of the C++ object just after Python's object header.
+    address = ctypes.c_size_t.from_address(id(weights) + object.__basicsize__).value
+    if not address or address % ctypes.alignment(_NativeWeights):
+        return None
+    return _NativeWeights.from_address(address)
+
+
+@functools.cache
+def _layout_holds() -> bool:
+    """Whether weights that we made ourselves read back as they were given."""
+    if platform.python_implementation() != "CPython":
+        return False
+    buffer = np.zeros(3, np.uint16)
+    probe = trt.Weights(trt.DataType.BF16, buffer.ctypes.data, buffer.size)
+    native = _native(probe)
+    given = (int(trt.DataType.BF16), buffer.ctypes.data, buffer.size)
+    return native is not None and (native.type, native.values, native.count) == given
+
+
+def _unpack(data: Tensor, dtype: str, count: int) -> Tensor:
+    codes = torch.stack([data & 0xF, data >> 4], dim=1).flatten()[:count].long()
+    if dtype == "INT4":
+        values = [*range(8), *range(-8, 0)]
+        return torch.tensor(values, dtype=STORAGE[dtype])[codes]
+    magnitudes = torch.tensor(FP4_MAGNITUDES, dtype=STORAGE[dtype])
+    return torch.cat([magnitudes, -magnitudes])[codes]
+
+
+def copy_weights(weights: Any) -> Tensor:
+    """A flat copy of what a layer's weights attribute returns: an array, or opaque `trt.Weights`."""
+    if isinstance(weights, np.ndarray):
+        return torch.from_numpy(weights.flatten())
+    dtype = weights.dtype.name
+    if weights.size == 0:
+        return torch.empty(0, dtype=STORAGE[dtype])
+    native = _native(weights) if _layout_holds() else None
+    if native is None:
+        raise Refusal(
+            f"its {dtype} weights can't be read: the bindings of TensorRT {trt.__version__} give no access "
+            "to them, and don't lay `Weights` out in memory as the evaluator expects"
+        )
+    packed = dtype in ("INT4", "FP4")
+    size = (native.count + 1) // 2 if packed else native.count * EXTERNAL[dtype].itemsize
+    data = torch.empty(size, dtype=torch.uint8)
+    ctypes.memmove(data.data_ptr(), native.values, size)
+    return _unpack(data, dtype, native.count) if packed else data.view(EXTERNAL[dtype]).to(STORAGE[dtype])
