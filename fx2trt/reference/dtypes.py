@@ -38,8 +38,11 @@ def widen(x: Tensor) -> Tensor:
 
 def convert(x: Tensor, dtype: str) -> Tensor:
     """The values of `x` as TensorRT's `dtype` holds them."""
-    if dtype == "FP4":
+    if dtype == "INT4":
+        return (x.to(torch.int8) << 4) >> 4
+    if dtype in ("FP8", "FP4"):
         x = x.float().clamp(*QUANTIZED_RANGES[dtype])
+    if dtype == "FP4":
         spacing = torch.where(x.abs() < 2, 0.5, torch.where(x.abs() < 4, 1.0, 2.0))
         x = (x / spacing).round() * spacing
     return x.to(EXTERNAL[dtype]).to(STORAGE[dtype])

@@ -1,7 +1,7 @@
-"""Runs a schedule on data."""
+"""Steps through a schedule: what running on data and inferring shapes have in common."""
 
+import abc
 import contextlib
-import itertools
 from collections.abc import Iterator
 
 import torch
@@ -45,7 +45,7 @@ def as_declared(layer: Layer, value: Value, result: Tensor) -> Tensor:
     return result.to(dtype)
 
 
-class Interpreter:
+class Interpreter(abc.ABC):
     def run(self, block: Block, given: Values) -> Values:
         values = Values(given)
         for step, last_uses in block.steps:
@@ -82,65 +82,5 @@ class Interpreter:
         inner = self.run(conditional.branches[side], Values(values | entered))
         return [inner[layer.input(side)] for layer in conditional.exits]
 
-    def loop(self, loop: Loop, values: Values) -> list[Tensor]:
-        count = max(int(values[loop.limits["COUNT"].input()]), 0) if "COUNT" in loop.limits else None
-        state = {layer.output: values[layer.input()] for layer in loop.recurrences}
-        gathered: dict[Layer, list[Tensor]] = {
-            layer: [] for layer in loop.exits if layer["kind"] != "LAST_VALUE"
-        }
-
-        def run_trip(block: Block, trip: int) -> Values:
-            items = {
-                layer.output: _item(layer, values[layer.input()], trip, count)
-                for layer in loop.iterators
-                if layer.output in block.needs
-            }
-            return self.run(block, Values(values | state | items))
-
-        for trip in itertools.count() if count is None else range(count):
-            if "WHILE" in loop.limits and not run_trip(loop.test, trip)[loop.limits["WHILE"].input()]:
-                break
-            inner = run_trip(loop.body, trip)
-            for layer, items in gathered.items():
-                items.append(inner[layer.input()])
-            for layer in loop.recurrences:
-                if inner[layer.input(1)].shape != state[layer.output].shape:
-                    raise layer.error("its shape changes from one trip to the next")
-                state[layer.output] = inner[layer.input(1)]
-
-        def result(layer: Layer) -> Tensor:
-            if layer not in gathered:
-                if layer.input() not in state:
-                    raise layer.error("only a recurrence has a last value")
-                return state[layer.input()]
-            items, length = gathered[layer], int(values[layer.input(1)])
-            if length != len(items):
-                raise layer.error(f"its length is {length} and the loop ran {len(items)} times: undefined")
-            if not items:
-                return self.empty_concatenation(loop, layer, values)
-            with blaming(layer):
-                return torch.stack(items[::-1] if layer["kind"] == "REVERSE" else items, layer["axis"])
-
-        return [result(layer) for layer in loop.exits]
-
-    def empty_concatenation(self, loop: Loop, layer: Layer, values: Values) -> Tensor:
-        """The output of a loop that never ran, whose other sizes only shape inference can tell."""
-        from fx2trt.reference.shapes import ShapeInterpreter  # It derives from this class.
-
-        try:
-            results = ShapeInterpreter(sizes=None).loop(loop, values)
-        except DataDependent as error:
-            raise layer.error("the loop never ran, and its shape depends on the loop's data") from error
-        result = results[loop.exits.index(layer)]
-        return torch.empty(result.shape, dtype=result.dtype)
-
-
-def _item(iterator: Layer, tensor: Tensor, trip: int, count: int | None) -> Tensor:
-    index = trip
-    if iterator["reverse"]:
-        if count is None:
-            raise iterator.error("a reverse iterator needs a trip count")
-        index = count - 1 - trip
-    if index >= tensor.shape[iterator["axis"]]:
-        raise iterator.error(f"item {index} is past the end of shape {tuple(tensor.shape)}: undefined")
-    return tensor.select(iterator["axis"], index)
+    @abc.abstractmethod
+    def loop(self, loop: Loop, values: Values) -> list[Tensor]: ...

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from fx2trt.errors import InputError
 from fx2trt.reference.dtypes import EXTERNAL, STORAGE
+from fx2trt.reference.execution import DataInterpreter
 from fx2trt.reference.graph import Shape
-from fx2trt.reference.interpreter import Interpreter, Values
+from fx2trt.reference.interpreter import Values
 from fx2trt.reference.read import read_network
 from fx2trt.reference.schedule import schedule
 from fx2trt.reference.shapes import ShapeInterpreter, placeholder, size_values
@@ -18,8 +19,9 @@ from fx2trt.reference.shapes import ShapeInterpreter, placeholder, size_values
 
 @contextlib.contextmanager
 def _plain_torch() -> Iterator[None]:
-    """Keeps the caller's autograd and autocast settings out of the results."""
-    with torch.no_grad(), torch.autocast("cpu", enabled=False):
+    """Keeps the caller's autograd, autocast and default device out of the results."""
+    on_cpu = contextlib.nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
+    with torch.no_grad(), torch.autocast("cpu", enabled=False), on_cpu:
         yield
 
 
@@ -42,7 +44,7 @@ class Program:
                     for name, value in self.graph.inputs.items()
                 }
             )
-            values = Interpreter().run(self._block, given)
+            values = DataInterpreter().run(self._block, given)
             # Always a copy, since a result may be a view of an input or of the weights.
             return {
                 name: values[value].to(EXTERNAL[value.dtype]).clone(memory_format=torch.contiguous_format)
@@ -60,6 +62,9 @@ class Program:
         interpreter = ShapeInterpreter(self._sizes)
         with _plain_torch():
             values = interpreter.run(self._block, given)
+        # An assertion comes first, since its message explains the other failures in the user's terms.
+        if interpreter.failed_assertions:
+            raise interpreter.failed_assertions[0]
         self._check_named_dimensions(shapes)
         if interpreter.failures:
             raise interpreter.failures[0]

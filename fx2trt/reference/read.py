@@ -47,13 +47,15 @@ def _plain(attribute: Any) -> Any:
 
 
 def _attributes(source: Any, layer: Layer) -> dict[str, Any]:
-    replaced = _REPLACED_BY_INPUT.get(layer.kind, {})
     connected = {index for index, value in enumerate(layer.inputs) if value is not None}
+    unset = {name for name, index in _REPLACED_BY_INPUT.get(layer.kind, {}).items() if index in connected}
+    if layer.kind == "RESIZE" and not unset and _plain(source.shape):
+        unset = {"scales"}
     attributes: dict[str, Any] = {}
     for name, member in vars(type(source)).items():
-        if isinstance(member, property):
+        if isinstance(member, property) and name != "plugin":
             try:
-                attributes[name] = None if replaced.get(name) in connected else _plain(getattr(source, name))
+                attributes[name] = None if name in unset else _plain(getattr(source, name))
             except RuntimeError:  # How the bindings report some unset attributes.
                 attributes[name] = None
     return attributes

@@ -49,12 +49,12 @@ def size_values(graph: Graph) -> set[Value]:
 class ShapeInterpreter(Interpreter):
     """Leaves out each value whose shape depends on data. With `sizes=None` it computes all that it can.
 
-    A failed assertion raises at once. Other failures wait in `failures`, since an assertion further
-    on may explain them in the user's terms.
+    It records a failure and goes on, so as to reach every assertion that it can.
     """
 
     def __init__(self, sizes: set[Value] | None) -> None:
         self._sizes = sizes
+        self.failed_assertions: list[EvaluationError] = []
         self.failures: list[EvaluationError] = []
 
     def step(self, step: Step, values: Values) -> dict[Value, Tensor]:
@@ -63,9 +63,8 @@ class ShapeInterpreter(Interpreter):
         except DataDependent:
             pass
         except EvaluationError as failure:
-            if not isinstance(step, Layer) or step.kind == "ASSERTION":
-                raise
-            self.failures.append(failure)
+            is_assertion = isinstance(step, Layer) and step.kind == "ASSERTION"
+            (self.failed_assertions if is_assertion else self.failures).append(failure)
         return {value: placeholder(value, value.shape) for value in step.outputs if value.is_static}
 
     def layer(self, layer: Layer, operands: list[Tensor | None]) -> list[Tensor]:
@@ -87,11 +86,8 @@ class ShapeInterpreter(Interpreter):
             return super().conditional(conditional, values)
         # Either branch may be the one that never runs, so a failure in it is none yet.
         trial = ShapeInterpreter(self._sizes)
-        try:
-            first, second = (trial.branch(conditional, side, values) for side in (0, 1))
-        except EvaluationError as failure:
-            raise DataDependent from failure
-        if trial.failures or [result.shape for result in first] != [result.shape for result in second]:
+        first, second = (trial.branch(conditional, side, values) for side in (0, 1))
+        if [result.shape for result in first] != [result.shape for result in second]:
             raise DataDependent
         return [result.to("meta") for result in first]
 

@@ -89,8 +89,8 @@ class _Walk(NamedTuple):
 
 
 def _sliced_axes(layer: Layer, x: Tensor, axes: Tensor | None) -> list[int]:
-    chosen = setting(layer, "axes", axes)
-    return list(range(x.ndim)) if chosen is None else [axis % x.ndim for axis in chosen]
+    chosen = (layer["axes"] or range(x.ndim)) if axes is None else integers(axes)
+    return [axis % x.ndim for axis in chosen]
 
 
 def _walks(

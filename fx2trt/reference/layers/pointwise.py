@@ -82,6 +82,8 @@ def unary(layer: Layer, x: Tensor) -> Tensor:
 
 @kernel("ACTIVATION", shape=same_shape)
 def activation(layer: Layer, x: Tensor) -> Tensor:
+    if not x.is_floating_point() and layer["type"] != "RELU":
+        raise Refusal(f"{layer['type']} takes only floating-point input")
     return _ACTIVATIONS[layer["type"]](x, layer["alpha"], layer["beta"])
 
 

@@ -39,3 +39,22 @@ def quantize(layer: Layer, x: Tensor, scale: Tensor, zero_point: Tensor | None =
 @kernel("DEQUANTIZE", shape=same_shape)
 def dequantize(layer: Layer, x: Tensor, scale: Tensor, zero_point: Tensor | None = None) -> Tensor:
     return x.float() * _scale_of_each(layer, x, scale, zero_point)
+
+
+def _blocks(layer: Layer, x: Tensor) -> list[int]:
+    if blocks := layer.attributes.get("block_shape"):
+        return [size if block == -1 else block for size, block in zip(x.shape, blocks, strict=True)]
+    return [layer["block_size"] if axis == layer["axis"] % x.ndim else 1 for axis in range(x.ndim)]
+
+
+@kernel("DYNAMIC_QUANTIZE")
+def dynamic_quantize(layer: Layer, x: Tensor, outer_scale: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """Scales each block so that its largest magnitude fills the type. `outer_scale` quantizes the scales."""
+    dtype, scale_dtype = (value.dtype for value in layer.outputs)
+    tiles = [(size // block, block) for size, block in zip(x.shape, _blocks(layer, x), strict=True)]
+    tiled, within_block = x.reshape([size for tile in tiles for size in tile]), list(range(1, 2 * x.ndim, 2))
+    outer = 1.0 if outer_scale is None else outer_scale.reshape(())
+    scales = tiled.abs().amax(within_block, keepdim=True) / (QUANTIZED_RANGES[dtype][1] * outer)
+    scales = convert(scales.log2().ceil().exp2() if scale_dtype == "E8M0" else scales, scale_dtype)
+    quantized = _saturate(torch.where(scales == 0, 0, tiled / (scales.float() * outer)), dtype)
+    return quantized.reshape(x.shape), scales.squeeze(within_block)

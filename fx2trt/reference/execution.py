@@ -1,0 +1,75 @@
+"""Runs a schedule on data."""
+
+import itertools
+
+import torch
+from torch import Tensor
+
+from fx2trt.reference.errors import DataDependent
+from fx2trt.reference.graph import Layer
+from fx2trt.reference.interpreter import Interpreter, Values, blaming
+from fx2trt.reference.schedule import Block, Loop
+from fx2trt.reference.shapes import ShapeInterpreter
+
+
+class DataInterpreter(Interpreter):
+    def loop(self, loop: Loop, values: Values) -> list[Tensor]:
+        count = max(int(values[loop.limits["COUNT"].input()]), 0) if "COUNT" in loop.limits else None
+        state = {layer.output: values[layer.input()] for layer in loop.recurrences}
+        gathered: dict[Layer, list[Tensor]] = {
+            layer: [] for layer in loop.exits if layer["kind"] != "LAST_VALUE"
+        }
+
+        def run_trip(block: Block, trip: int) -> Values:
+            items = {
+                layer.output: _item(layer, values[layer.input()], trip, count)
+                for layer in loop.iterators
+                if layer.output in block.needs
+            }
+            return self.run(block, Values(values | state | items))
+
+        for trip in itertools.count() if count is None else range(count):
+            if "WHILE" in loop.limits and not run_trip(loop.test, trip)[loop.limits["WHILE"].input()]:
+                break
+            inner = run_trip(loop.body, trip)
+            for layer, items in gathered.items():
+                items.append(inner[layer.input()])
+            for layer in loop.recurrences:
+                if inner[layer.input(1)].shape != state[layer.output].shape:
+                    raise layer.error("its shape changes from one trip to the next")
+                state[layer.output] = inner[layer.input(1)]
+
+        def result(layer: Layer) -> Tensor:
+            if layer in gathered:
+                return _concatenate(loop, layer, gathered[layer], values)
+            if layer.input() not in state:
+                raise layer.error("only a recurrence has a last value")
+            return state[layer.input()]
+
+        return [result(layer) for layer in loop.exits]
+
+
+def _item(iterator: Layer, tensor: Tensor, trip: int, count: int | None) -> Tensor:
+    index = trip
+    if iterator["reverse"]:
+        if count is None:
+            raise iterator.error("a reverse iterator needs a trip count")
+        index = count - 1 - trip
+    if index >= tensor.shape[iterator["axis"]]:
+        raise iterator.error(f"item {index} is past the end of shape {tuple(tensor.shape)}, so is undefined")
+    return tensor.select(iterator["axis"], index)
+
+
+def _concatenate(loop: Loop, layer: Layer, items: list[Tensor], values: Values) -> Tensor:
+    length = int(values[layer.input(1)])
+    if length != len(items):
+        raise layer.error(f"its length is {length} and the loop ran {len(items)} times, so it is undefined")
+    if items:
+        with blaming(layer):
+            return torch.stack(items[::-1] if layer["kind"] == "REVERSE" else items, layer["axis"])
+    # The loop never ran, so only shape inference can tell the other sizes.
+    try:
+        inferred = ShapeInterpreter(sizes=None).loop(loop, values)[loop.exits.index(layer)]
+    except DataDependent as error:
+        raise layer.error("the loop never ran, and its shape depends on the loop's data") from error
+    return torch.empty(inferred.shape, dtype=inferred.dtype)
