@@ -26,8 +26,8 @@ from tests.reference.modes import modes_of
 from tests.reference.onnx_networks import assert_agrees, parse, with_constants
 
 CACHE = Path(__file__).parents[2] / ".cache" / f"onnx-{onnx.__version__}-numpy-{np.__version__}-cases.pickle"
-# Some size in these depends on the scores, or on the loop's counter.
-_SIZED_BY_DATA = ("test_nonmaxsuppression", "test_loop11")
+# Some size in these depends on the input's values, or on the loop's counter.
+_SIZED_BY_DATA = ("test_nonmaxsuppression", "test_nonzero", "test_loop11")
 
 
 class Outcome(enum.Enum):

@@ -95,8 +95,7 @@ def normalization(layer: Layer, x: Tensor, scale: Tensor, bias: Tensor) -> Tenso
     if groups == 1:
         standard = _standardize(x, axes, layer["epsilon"])
     else:
-        if axes != list(range(2, x.ndim)):
-            raise Refusal(f"with groups, only the axes after the channels have a stated meaning; got {axes}")
+        # With groups, TensorRT admits no axes but all those after the channels.
         grouped = x.unflatten(1, (groups, x.shape[1] // groups))
         standard = _standardize(grouped, list(range(2, grouped.ndim)), layer["epsilon"]).flatten(1, 2)
         if not layer.attributes.get("is_v2"):
