@@ -1,1 +1,78 @@
-"""Turns PyTorch models into TensorRT engines."""
+"""Turns PyTorch models into TensorRT engines.
+
+Names are imported on first use, so that a service which needs only `TRTModule` never loads the compiler.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from fx2trt.errors import (
+    AccuracyError,
+    ArchiveError,
+    BackendError,
+    BuildError,
+    ExecutionError,
+    Fx2TrtError,
+    Fx2TrtWarning,
+    InputError,
+    UnsupportedError,
+)
+
+if TYPE_CHECKING:
+    from fx2trt.backend import trt
+    from fx2trt.converters import CONVERTERS, tensorrt_converter
+    from fx2trt.interpreter import TRTInterpreter, TRTInterpreterResult
+    from fx2trt.lower import lower_to_trt
+    from fx2trt.precision import LowerPrecision
+    from fx2trt.runtime import LoweredModule, TRTModule
+    from fx2trt.specs import InputTensorSpec
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CONVERTERS",
+    "AccuracyError",
+    "ArchiveError",
+    "BackendError",
+    "BuildError",
+    "ExecutionError",
+    "Fx2TrtError",
+    "Fx2TrtWarning",
+    "InputError",
+    "InputTensorSpec",
+    "LowerPrecision",
+    "LoweredModule",
+    "TRTInterpreter",
+    "TRTInterpreterResult",
+    "TRTModule",
+    "UnsupportedError",
+    "lower_to_trt",
+    "tensorrt_converter",
+    "trt",
+]
+
+_HOMES = {
+    "CONVERTERS": "converters",
+    "InputTensorSpec": "specs",
+    "LowerPrecision": "precision",
+    "LoweredModule": "runtime",
+    "TRTInterpreter": "interpreter",
+    "TRTInterpreterResult": "interpreter",
+    "TRTModule": "runtime",
+    "lower_to_trt": "lower",
+    "tensorrt_converter": "converters",
+    "trt": "backend",
+}
+_SUBPACKAGES = ("converters", "reference", "testing", "tracer")
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    if name in _SUBPACKAGES:
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, *_SUBPACKAGES]

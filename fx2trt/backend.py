@@ -70,12 +70,18 @@ def gpu_problem(device: torch.device) -> str | None:
     """Why the TensorRT in use can't run engines on `device`, with the mend; None if it can."""
     if not has_gpu():
         return "torch finds no usable NVIDIA GPU. Install NVIDIA's driver and a CUDA build of torch."
+    if (device.index or 0) >= torch.cuda.device_count():
+        return f"torch finds only {torch.cuda.device_count()} GPU(s)."
     major, minor = torch.cuda.get_device_capability(device)
     card = f"{torch.cuda.get_device_name(device)} (compute capability {major}.{minor})"
     if (major, minor) < (7, 5):
         return f"{describe()} needs compute capability 7.5 or newer, and this GPU is {card}."
-    if flavour == "rtx" and not hasattr(trt.ComputeCapability, f"SM{major}{minor}"):
-        return f"{describe()} does not list {card}. Install standard TensorRT: {_INSTALL['standard']}."
+    is_chosen_for_user = flavour == "rtx" and not os.environ.get("FX2TRT_TENSORRT")
+    if is_chosen_for_user and not hasattr(trt.ComputeCapability, f"SM{major}{minor}"):
+        return (
+            f"{describe()} does not list {card}. Install standard TensorRT with {_INSTALL['standard']}, "
+            "or set FX2TRT_TENSORRT=rtx to try all the same."
+        )
     return None
 
 

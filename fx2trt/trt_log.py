@@ -7,7 +7,7 @@ import threading
 from fx2trt.backend import trt
 
 _python_log = logging.getLogger("fx2trt.tensorrt")
-_LEVELS = {
+LEVELS = {
     trt.ILogger.Severity.INTERNAL_ERROR: logging.ERROR,
     trt.ILogger.Severity.ERROR: logging.ERROR,
     trt.ILogger.Severity.WARNING: logging.WARNING,
@@ -54,7 +54,9 @@ class _Logger(trt.ILogger):  # type: ignore[misc]
         trt.ILogger.__init__(self)
 
     def log(self, severity: object, message: str) -> None:
-        level = _LEVELS[severity]
+        level = LEVELS[severity]
+        if level == logging.WARNING and "unused" in message.lower():
+            level = logging.INFO  # A model may well ignore an input, or read only its shape.
         own = _captures.get(threading.get_ident())
         captures = [own] if own else [capture for capture in list(_captures.values()) if capture.helpers]
         if any(capture.echo is not None and level >= capture.echo for capture in captures):

@@ -75,9 +75,7 @@ class ReferenceContext:
     @_false_on_failure
     def set_optimization_profile_async(self, profile_index: int, stream_handle: int) -> None:
         if not 0 <= profile_index < len(self._profiles):
-            raise InputError(
-                f"The engine has {len(self._profiles)} profiles, and so no profile {profile_index}."
-            )
+            raise InputError(f"The engine has {len(self._profiles)} profiles, and so no profile {profile_index}.")
         if profile_index != self._profile_index:
             self._profile_index = profile_index
             self._shapes = self._static_shapes()
@@ -163,8 +161,7 @@ class ReferenceContext:
         return [
             name
             for name in self._graph.inputs
-            if name not in self._shapes
-            or (name in self._graph.shape_inputs and not self._addresses.get(name))
+            if name not in self._shapes or (name in self._graph.shape_inputs and not self._addresses.get(name))
         ]
 
     def _check_within_profile(self, name: str, what: str, sizes: Shape) -> None:
@@ -178,16 +175,12 @@ class ReferenceContext:
     def _check_addresses(self, output_shapes: dict[str, Shape]) -> None:
         for name in self._graph.inputs:
             if not self._addresses.get(name):
-                raise InputError(
-                    f"Input {name!r} has no address. Even an empty tensor needs one that is not null."
-                )
+                raise InputError(f"Input {name!r} has no address. Even an empty tensor needs one that is not null.")
         for name, shape in output_shapes.items():
             if self._allocators.get(name) is not None:
                 continue
             if -1 in shape:
-                raise InputError(
-                    f"The shape of output {name!r} depends on data, so it needs an output allocator."
-                )
+                raise InputError(f"The shape of output {name!r} depends on data, so it needs an output allocator.")
             if not self._addresses.get(name):
                 raise InputError(f"Output {name!r} has neither an address that is not null nor an allocator.")
 
@@ -216,8 +209,6 @@ class ReferenceContext:
         else:
             address = allocator.reallocate_output(*request)
         if not address:
-            raise InputError(
-                f"The allocator of output {name!r} gave a null address for {result.nbytes} bytes."
-            )
+            raise InputError(f"The allocator of output {name!r} gave a null address for {result.nbytes} bytes.")
         allocator.notify_shape(name, trt.Dims(tuple(result.shape)))
         return int(address)

@@ -16,9 +16,7 @@ class DataInterpreter(Interpreter):
     def loop(self, loop: Loop, values: Values) -> list[Tensor]:
         count = max(int(values[loop.limits["COUNT"].input()]), 0) if "COUNT" in loop.limits else None
         state = {layer.output: values[layer.input()] for layer in loop.recurrences}
-        gathered: dict[Layer, list[Tensor]] = {
-            layer: [] for layer in loop.exits if layer["kind"] != "LAST_VALUE"
-        }
+        gathered: dict[Layer, list[Tensor]] = {layer: [] for layer in loop.exits if layer["kind"] != "LAST_VALUE"}
 
         def run_trip(block: Block, trip: int) -> Values:
             items = {

@@ -39,10 +39,7 @@ class Program:
         self._check_inputs(inputs)
         with _plain_torch():
             given = Values(
-                {
-                    value: inputs[name].to("cpu", STORAGE[value.dtype])
-                    for name, value in self.graph.inputs.items()
-                }
+                {value: inputs[name].to("cpu", STORAGE[value.dtype]) for name, value in self.graph.inputs.items()}
             )
             values = DataInterpreter().run(self._block, given)
             # Always a copy, since a result may be a view of an input or of the weights.

@@ -88,9 +88,7 @@ class _Scheduler:
                 if layer.construct is None:
                     pending += layer.outputs
                 elif layer.construct != construct:
-                    pending += [
-                        output for part in self._boundaries[layer.construct] for output in part.outputs
-                    ]
+                    pending += [output for part in self._boundaries[layer.construct] for output in part.outputs]
         return interior
 
     def _scope_of(self, value: Value) -> int | None:
@@ -174,9 +172,7 @@ class _Scheduler:
         if not conditions:
             raise exits[0].error("its conditional has no condition")
         assertions = self.assertions_in(construct)
-        branches = [
-            self.block([layer.input(side) for layer in exits], construct, assertions) for side in (0, 1)
-        ]
+        branches = [self.block([layer.input(side) for layer in exits], construct, assertions) for side in (0, 1)]
         return Conditional(
             inputs=self._outer_values(construct, branches),
             outputs=[layer.output for layer in exits],

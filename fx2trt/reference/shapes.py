@@ -31,10 +31,7 @@ def size_values(graph: Graph) -> set[Value]:
     """The values that some layer reads as sizes, and all that they are computed from."""
     producers = {value: layer for layer in graph.layers for value in layer.outputs}
     pending = [
-        value
-        for layer in graph.layers
-        for index, value in enumerate(layer.inputs)
-        if index in _size_inputs(layer)
+        value for layer in graph.layers for index, value in enumerate(layer.inputs) if index in _size_inputs(layer)
     ]
     sizes: set[Value] = set()
     while pending:

@@ -102,9 +102,7 @@ def run_case(case):
         if listed:
             return Result(Outcome.SURPRISE, f"It agrees, but is listed: {listed.reason}")
         return Result(Outcome.AGREES, modes=modes_of(parsed.network))
-    foreseen = listed in DIFFERENCES and not (
-        listed.within and _mismatch(outputs, expected, case.rtol, listed.within)
-    )
+    foreseen = listed in DIFFERENCES and not (listed.within and _mismatch(outputs, expected, case.rtol, listed.within))
     return Result(Outcome.DIFFERS if foreseen else Outcome.SURPRISE, mismatch)
 
 

@@ -77,9 +77,7 @@ DIFFERENCES = [
             "attention_4d_causal_nonpad_negative_offset_structural_empty",
         ],
     ),
-    Listed(
-        "The parser ignores the window sizes.", ["attention_local_window", "attention_bidirectional_window"]
-    ),
+    Listed("The parser ignores the window sizes.", ["attention_local_window", "attention_bidirectional_window"]),
     Listed("The parser ignores `saturate=0`.", ["cast*_no_saturate_FLOAT*_to_FLOAT8E4M3FN*"]),
     Listed("The parser ignores `layout=1`.", ["gru_batchwise", "lstm_batchwise", "simple_rnn_batchwise"]),
     Listed("The parser ignores `epsilon`.", ["mvn_epsilon"]),
@@ -111,9 +109,7 @@ DIFFERENCES = [
         ["geglu_expanded", "geglu_approximate_none_expanded"],
         within=5e-7,
     ),
-    Listed(
-        "Float32 sums leave a residue where the exact value is 0.", ["stft", "stft_with_window"], within=2e-4
-    ),
+    Listed("Float32 sums leave a residue where the exact value is 0.", ["stft", "stft_with_window"], within=2e-4),
 ]
 
 

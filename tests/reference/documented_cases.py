@@ -176,9 +176,7 @@ def assertion():
     """The operator reference: an error is reported at run time if any element is false."""
     net = Net()
     x = net.input(torch.zeros(2, 3), (-1, -1))
-    net.assertion(
-        net.elementwise(net.shape(x), torch.tensor([2, 3]), trt.ElementWiseOperation.EQUAL), "two by three"
-    )
+    net.assertion(net.elementwise(net.shape(x), torch.tensor([2, 3]), trt.ElementWiseOperation.EQUAL), "two by three")
     assert net.run(net.identity(x)).shape == (2, 3)
     with pytest.raises(EvaluationError, match="two by three"):
         evaluate(net.network, {"x0": torch.zeros(2, 4)})

@@ -23,10 +23,7 @@ def run_own_case(source, name):
 
 def gather_evidence():
     evidence = {
-        mode: source
-        for source, cases in OWN_CASES.items()
-        for name in cases
-        for mode in run_own_case(source, name)
+        mode: source for source, cases in OWN_CASES.items() for name in cases for mode in run_own_case(source, name)
     }
     for result in filter(None, conformance.results().values()):
         evidence.update(dict.fromkeys(result.modes, "conformance"))

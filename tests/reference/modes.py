@@ -162,9 +162,7 @@ _MODES = {
     "CUMULATIVE": lambda layer: [*_typed("op")(layer), _set(layer, "exclusive", "reverse")],
     "DECONVOLUTION": _convolution,
     "DEQUANTIZE": _quantization,
-    "EINSUM": lambda layer: _flags(
-        ellipsis="..." in layer["equation"], implicit="->" not in layer["equation"]
-    ),
+    "EINSUM": lambda layer: _flags(ellipsis="..." in layer["equation"], implicit="->" not in layer["equation"]),
     "ELEMENTWISE": _typed("op"),
     "FILL": _fill,
     "GATHER": lambda layer: [_set(layer, "mode") + (" batched" if layer["num_elementwise_dims"] else "")],

@@ -54,9 +54,7 @@ def exported(case):
             warnings.simplefilter("ignore")
             model = torch.onnx.export(module, tuple(inputs), dynamo=True, verbose=False).model_proto
             expected = [output.numpy() for output in module(*inputs)]
-        return _check(
-            model, {x.name: y.numpy() for x, y in zip(model.graph.input, inputs, strict=True)}, expected
-        )
+        return _check(model, {x.name: y.numpy() for x, y in zip(model.graph.input, inputs, strict=True)}, expected)
 
     CASES[case.__name__] = run
 
@@ -72,9 +70,7 @@ def operator(name, op_type, *inputs, constants=True, **attributes):
             for name, x in arrays.items()
         ]
         node = onnx.helper.make_node(op_type, names, ["y"], **attributes)
-        graph = onnx.helper.make_graph(
-            [node], name, declared, [onnx.helper.make_empty_tensor_value_info("y")]
-        )
+        graph = onnx.helper.make_graph([node], name, declared, [onnx.helper.make_empty_tensor_value_info("y")])
         model = onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", 23)])
         expected = [np.asarray(y) for y in ReferenceEvaluator(model).run(None, arrays)]
         model = onnx.shape_inference.infer_shapes(model)
@@ -161,9 +157,7 @@ for _suffix, _constants in (("", True), ("_tensor_weights", False)):
             constants=_constants,
         )
 for _op, _padding in itertools.product(("Conv", "ConvTranspose"), ("SAME_UPPER", "SAME_LOWER")):
-    operator(
-        f"{_op}_{_padding}", _op, _floats(1, 2, 6, 5), _floats(2, 2, 3, 2), auto_pad=_padding, strides=[2, 1]
-    )
+    operator(f"{_op}_{_padding}", _op, _floats(1, 2, 6, 5), _floats(2, 2, 3, 2), auto_pad=_padding, strides=[2, 1])
 
 _window = {"kernel_shape": [3, 3], "pads": [0, 2, 1, 0], "strides": [2, 1]}
 operator("MaxPool_asymmetric", "MaxPool", _floats(1, 2, 6, 5), **_window)
@@ -176,9 +170,7 @@ for _include in (0, 1):
         **_window,
     )
 
-for _mode, _mapping in itertools.product(
-    ("nearest", "linear", "cubic"), ("asymmetric", "pytorch_half_pixel")
-):
+for _mode, _mapping in itertools.product(("nearest", "linear", "cubic"), ("asymmetric", "pytorch_half_pixel")):
     _operands = (_floats(1, 2, 4, 5), None, None, [1, 2, 7, 3])
     operator(
         f"Resize_{_mode}_{_mapping}",
@@ -212,8 +204,6 @@ for _name, _shape, _options in (
     _scale = np.abs(_floats(*_shape)) / 50
     for _narrow in (_int8, _int4):
         _zero = np.zeros(_shape, _narrow.dtype)
-        operator(
-            f"Quantize_{_narrow.dtype}_{_name}", "QuantizeLinear", _floats(4, 8), _scale, _zero, **_options
-        )
+        operator(f"Quantize_{_narrow.dtype}_{_name}", "QuantizeLinear", _floats(4, 8), _scale, _zero, **_options)
     for _narrow in (_int8, _int4, _fp4, _fp8):
         operator(f"Dequantize_{_narrow.dtype}_{_name}", "DequantizeLinear", _narrow, _scale, **_options)

@@ -15,9 +15,7 @@ from tests.reference.networks import Net
 pytestmark = pytest.mark.skipif(flavour != "rtx", reason="the lists describe the parser of TensorRT-RTX")
 
 
-@pytest.mark.parametrize(
-    ("source", "name"), [(source, name) for source in OWN_CASES for name in OWN_CASES[source]]
-)
+@pytest.mark.parametrize(("source", "name"), [(source, name) for source in OWN_CASES for name in OWN_CASES[source]])
 def test_own_case(source, name):
     assert run_own_case(source, name) <= proven_modes()
 
@@ -29,9 +27,7 @@ def test_onnx_suite():
     assert len(conformance.names_that(Outcome.AGREES)) >= 1150
 
     parsed = [name for name, result in results.items() if result]
-    patterns = [
-        listed._replace(patterns=[one]) for listed in REFUSALS + DIFFERENCES for one in listed.patterns
-    ]
+    patterns = [listed._replace(patterns=[one]) for listed in REFUSALS + DIFFERENCES for one in listed.patterns]
     assert [listed for listed in patterns if not any(map(listed.covers, parsed))] == []
 
     assert gather_evidence() == evidence(), "run `python -m tests.reference.evidence`"

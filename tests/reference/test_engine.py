@@ -83,8 +83,7 @@ def test_members_have_the_real_names_and_parameters(ours, real, name):
     if not isinstance(member, property):
         # pybind11 states each overload's signature in the docstring.
         overloads = [
-            re.findall(r"(\w+): (?!\d)", text)
-            for text in re.findall(rf"{name}\((self.*)\) ->", model.__doc__)
+            re.findall(r"(\w+): (?!\d)", text) for text in re.findall(rf"{name}\((self.*)\) ->", model.__doc__)
         ]
         assert list(inspect.signature(member).parameters) in overloads
 

@@ -18,9 +18,7 @@ def _attention_shape(
     batch, heads, queries, head_size = query.shape
     fits = (key.shape[0], key.shape[3]) == (batch, head_size) and key.shape[:3] == value.shape[:3]
     if not fits or heads % key.shape[1]:
-        raise Refusal(
-            f"query, key and value of shapes {[tuple(x.shape) for x in (query, key, value)]} don't fit"
-        )
+        raise Refusal(f"query, key and value of shapes {[tuple(x.shape) for x in (query, key, value)]} don't fit")
     scores = (batch, heads, queries, key.shape[2])
     if mask is not None and broadcast(mask.shape, scores) != scores:
         raise Refusal(f"a mask of shape {tuple(mask.shape)} doesn't fit scores of shape {scores}")
@@ -65,9 +63,7 @@ def attention(
 
 
 @kernel("ROTARY_EMBEDDING", shape=same_shape)
-def rotary_embedding(
-    layer: Layer, x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor | None = None
-) -> Tensor:
+def rotary_embedding(layer: Layer, x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor | None = None) -> Tensor:
     if positions is not None:
         if ((positions < 0) | (positions >= len(cos))).any():
             raise Refusal(f"a position is out of range for a cache of {len(cos)}")

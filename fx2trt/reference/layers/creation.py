@@ -33,9 +33,7 @@ def _fill_shape(layer: Layer, shape: Tensor | None = None, *parameters: Tensor |
 
 
 @kernel("FILL", shape=_fill_shape, sizes=(0,))
-def fill(
-    layer: Layer, shape: Tensor | None = None, alpha: Tensor | None = None, beta: Tensor | None = None
-) -> Tensor:
+def fill(layer: Layer, shape: Tensor | None = None, alpha: Tensor | None = None, beta: Tensor | None = None) -> Tensor:
     sizes = _fill_shape(layer, shape)
     dtype = STORAGE[layer.output.dtype]
     exact = torch.float64 if dtype.is_floating_point else torch.int64

@@ -38,9 +38,7 @@ def _gather_shape(layer: Layer, data: Tensor, indices: Tensor) -> Shape:
         return indices.shape
     if layer["mode"] == "ND":
         if data.shape[:batch_rank] != indices.shape[:batch_rank]:
-            raise Refusal(
-                f"data {tuple(data.shape)} and indices {tuple(indices.shape)} differ in their batch"
-            )
+            raise Refusal(f"data {tuple(data.shape)} and indices {tuple(indices.shape)} differ in their batch")
         return (*indices.shape[:-1], *data.shape[batch_rank + indices.shape[-1] :])
     batch = broadcast(data.shape[:batch_rank], indices.shape[:batch_rank])
     return (*batch, *data.shape[batch_rank:axis], *indices.shape[batch_rank:], *data.shape[axis + 1 :])
@@ -93,9 +91,7 @@ def one_hot(layer: Layer, indices: Tensor, values: Tensor, depth: Tensor) -> Ten
 
 
 @kernel("KV_CACHE_UPDATE", shape=same_shape, only_moves=True)
-def kv_cache_update(
-    layer: Layer, cache: Tensor, update: Tensor, starts: Tensor, *packing: Tensor | None
-) -> Tensor:
+def kv_cache_update(layer: Layer, cache: Tensor, update: Tensor, starts: Tensor, *packing: Tensor | None) -> Tensor:
     if layer.attributes.get("update_form") == "PACKED_NHD":
         raise Refusal("the evaluator does not compute the packed form")
     positions = _in_range(starts[:, None] + torch.arange(update.shape[2]), cache.shape[2], from_end=False)

@@ -41,11 +41,7 @@ def reduce(layer: Layer, x: Tensor) -> Tensor:
     elif operation == "SUM":
         x = x.sum(axes, dtype=x.dtype)
     elif operation == "AVG":
-        x = (
-            x.mean(axes)
-            if x.is_floating_point()
-            else x.sum(axes, dtype=x.dtype).div(count, rounding_mode="trunc")
-        )
+        x = x.mean(axes) if x.is_floating_point() else x.sum(axes, dtype=x.dtype).div(count, rounding_mode="trunc")
     else:
         raise Refusal(f"{operation} is no reduction")
     return x.reshape(shape)

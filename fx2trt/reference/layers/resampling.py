@@ -55,9 +55,7 @@ def _resize_axis(layer: Layer, x: Tensor, axis: int, new: int) -> Tensor:
     old = x.shape[axis]
     numerator, denominator = _source_coordinates(layer, old, new)
     if layer["resize_mode"] == "NEAREST":
-        return x.index_select(
-            axis, _nearest(numerator, denominator, layer["nearest_rounding"]).clamp(0, old - 1)
-        )
+        return x.index_select(axis, _nearest(numerator, denominator, layer["nearest_rounding"]).clamp(0, old - 1))
     linear = layer["resize_mode"] == "LINEAR"
     taps = numerator // denominator + torch.tensor([0, 1] if linear else [-1, 0, 1, 2])[:, None]
     distance = (numerator.double() / denominator - taps).abs()

@@ -58,9 +58,7 @@ def non_maximum_suppression(
         order = batch_scores[passing].argsort(descending=True, stable=True)[: layer["topk_box_limit"]]
         box_indices, classes = passing.nonzero()[order].unbind(1)
         rivals = classes[:, None] == classes
-        clashes = rivals & (
-            _overlaps(boxes[batch, box_indices, classes], layer["bounding_box_format"]) > most_overlap
-        )
+        clashes = rivals & (_overlaps(boxes[batch, box_indices, classes], layer["bounding_box_format"]) > most_overlap)
         kept = torch.zeros(len(order), dtype=torch.bool)
         for rank in range(len(order)):
             kept[rank] = not (clashes[rank] & kept).any() and bool((rivals[rank] & kept).sum() < per_class)

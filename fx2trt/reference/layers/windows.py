@@ -85,9 +85,7 @@ def convolution(layer: Layer, x: Tensor, weight: Tensor | None = None, bias: Ten
     bias = _weights(layer, "bias", bias).flatten()
     # Torch pads both sides alike at no cost, so only the rest is padded here.
     even = [max(min(axis.before, axis.after), 0) for axis in axes]
-    rest = [
-        (axis.before - both, axis.after + axis.overhang - both) for axis, both in zip(axes, even, strict=True)
-    ]
+    rest = [(axis.before - both, axis.after + axis.overhang - both) for axis, both in zip(axes, even, strict=True)]
     result = _CONVOLVE[len(axes)](
         factor(layer, _pad(_one_batch_axis(x, len(axes)), rest)),
         factor(layer, weight),
@@ -101,13 +99,9 @@ def convolution(layer: Layer, x: Tensor, weight: Tensor | None = None, bias: Ten
 
 
 @kernel("DECONVOLUTION", shape=_output_shape)
-def deconvolution(
-    layer: Layer, x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None
-) -> Tensor:
+def deconvolution(layer: Layer, x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None) -> Tensor:
     axes, shape, groups = _geometry(layer, x), _output_shape(layer, x), layer["num_groups"]
-    weight = _weights(layer, "kernel", weight).reshape(
-        -1, layer["num_output_maps"] // groups, *layer["kernel_size_nd"]
-    )
+    weight = _weights(layer, "kernel", weight).reshape(-1, layer["num_output_maps"] // groups, *layer["kernel_size_nd"])
     bias = _weights(layer, "bias", bias)
     whole = _DECONVOLVE[len(axes)](
         factor(layer, _one_batch_axis(x, len(axes))),
@@ -131,9 +125,7 @@ def pooling(layer: Layer, x: Tensor) -> Tensor:
         return _AVERAGE_POOL[len(axes)](padded, window, stride, divisor_override=1)
 
     def counts(*, with_padding: bool) -> Tensor:
-        ones = _pad(
-            x.new_ones(1, 1, *x.shape[2:]), [(axis.before, axis.after) for axis in axes], with_padding
-        )
+        ones = _pad(x.new_ones(1, 1, *x.shape[2:]), [(axis.before, axis.after) for axis in axes], with_padding)
         counted = window_sums(_pad(ones, [(0, axis.overhang) for axis in axes]))
         if (counted == 0).any():
             raise Refusal("a window holds no element of the input, so its result is undefined")

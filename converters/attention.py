@@ -1,0 +1,94 @@
+"""Scaled dot-product attention: TensorRT's attention layer where it fits, else products and a softmax."""
+
+import math
+from typing import Any
+
+import torch
+
+from fx2trt.backend import Feature, trt
+from fx2trt.converters.builder import Builder
+from fx2trt.converters.registry import FLOATS, tensorrt_converter
+from fx2trt.converters.value import Operand, Value
+from fx2trt.tracer import acc_ops
+
+
+def _drops_out(*, dropout_p: float, **_: Any) -> str | None:
+    return "attention is asked to drop out even in eval mode; pass dropout_p=0.0" if dropout_p else None
+
+
+@tensorrt_converter(acc_ops.scaled_dot_product_attention, dtypes=FLOATS, unless=_drops_out)
+def scaled_dot_product_attention(
+    net: Builder,
+    *,
+    query: Value,
+    key: Value,
+    value: Value,
+    attn_mask: Value | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: Operand | None,
+    enable_gqa: bool,
+) -> Value:
+    rank = max(query.ndim, key.ndim, value.ndim)
+    if scale is None:
+        width = query.shape[-1]
+        scale = max(width, 1) ** -0.5 if isinstance(width, int) else 1 / net.unary(trt.UnaryOperation.SQRT, width * 1.0)
+    query, key, value = (net.tensor(part, rank=max(rank, 4)) for part in (query * scale, key, value))
+    mask = None if attn_mask is None else net.tensor(attn_mask, rank=query.ndim)
+    if mask is not None and mask.dtype != torch.bool:
+        mask = mask.to(query.dtype)
+
+    uses_layer = _fits_layer(query, key, value) and net.has(Feature.ATTENTION)
+    if is_causal and (mask is not None or not uses_layer):  # The layer would drop a mask beside its own.
+        mask, is_causal = _with_causal_mask(net, mask, query, key), False
+    if uses_layer:
+        result = _layer(net, query, key, value, mask, is_causal)
+    else:
+        result = _by_products(net, query, key, value, mask, enable_gqa)
+    if attn_mask is not None and mask is not None:
+        result = net.where(_sees_anything(net, mask), result, 0)
+    return net.squeeze(result, *range(result.ndim - rank))
+
+
+def _fits_layer(query: Value, key: Value, value: Value) -> bool:
+    """It takes four axes, keys shaped like values, static heads, and does not broadcast the batch."""
+    if query.ndim != 4 or key.dims != value.dims or 0 in (*query.dims, *key.dims):
+        return False
+    heads, key_heads = query.dims[1], key.dims[1]
+    return -1 not in (heads, key_heads, query.dims[3]) and heads % key_heads == 0 and query.dims[0] == key.dims[0]
+
+
+def _layer(net: Builder, query: Value, key: Value, value: Value, mask: Value | None, is_causal: bool) -> Value:
+    operands = (query.trt, key.trt, value.trt, trt.AttentionNormalizationOp.SOFTMAX)
+    if net.has(Feature.ATTENTION_V2):
+        kind = trt.CausalMaskKind.UPPER_LEFT if is_causal else trt.CausalMaskKind.NONE
+        attention = net.layer(net.network.add_attention_v2(*operands, kind))
+    else:
+        attention = net.layer(net.network.add_attention(*operands, is_causal))
+    attention.decomposable = True  # Without it, float32 and unusual head sizes fail to build.
+    if mask is not None:
+        attention.mask = net.expand(mask, [*mask.shape[:2], query.shape[2], key.shape[2]]).trt
+    return net.output(attention)
+
+
+def _by_products(net: Builder, query: Value, key: Value, value: Value, mask: Value | None, enable_gqa: bool) -> Value:
+    if enable_gqa:
+        heads = query.shape[-3]
+        key, value = (net.take(part, -3, net.iota(heads) // (heads // part.shape[-3])) for part in (key, value))
+    scores = net.matmul(query, key, transpose_b=True)
+    if mask is not None:
+        scores = net.where(mask, scores, -math.inf) if mask.dtype == torch.bool else scores + mask
+    return net.matmul(net.softmax(scores, -1), value)
+
+
+def _with_causal_mask(net: Builder, mask: Value | None, query: Value, key: Value) -> Value:
+    past = net.tensor(~(net.unsqueeze(net.iota(query.shape[-2]), 1) < net.iota(key.shape[-2])), rank=query.ndim)
+    if mask is None:
+        return past
+    return mask & past if mask.dtype == torch.bool else net.where(past, mask, -math.inf)
+
+
+def _sees_anything(net: Builder, mask: Value) -> Value:
+    """Torch gives zeros for a row that is masked throughout, where a softmax gives NaN."""
+    visible = mask if mask.dtype == torch.bool else ~net.binary(trt.ElementWiseOperation.EQUAL, mask, -math.inf)
+    return net.reduce(trt.ReduceOperation.MAX, visible, [-1], keepdim=True)

@@ -1,0 +1,327 @@
+"""A small typed layer over INetworkDefinition, with torch's rules for broadcasting and promotion."""
+
+import functools
+import math
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any, overload
+
+import torch
+
+from fx2trt import backend
+from fx2trt.backend import TORCH_DTYPES, TRT_DTYPES, Feature, trt
+from fx2trt.converters.promotion import dtype_of, float_type, is_number, result_type
+from fx2trt.converters.value import Op, Operand, Size, Value
+from fx2trt.errors import BuildError
+
+_COMPARISONS = (Op.EQUAL, Op.LESS, Op.GREATER)
+_LOGIC = (Op.AND, Op.OR, Op.XOR)
+_HALVES = (torch.float16, torch.bfloat16)
+_NEUTRAL = {Op.SUM: 0, Op.SUB: 0, Op.PROD: 1, Op.FLOOR_DIV: 1}
+
+
+def axes_mask(axes: Iterable[int]) -> int:
+    """Non-negative axes as the bit set that TensorRT takes."""
+    return sum(1 << axis for axis in set(axes))
+
+
+def is_static(sizes: Iterable[Size]) -> bool:
+    return all(isinstance(size, int) for size in sizes)
+
+
+class Builder:
+    """What a converter builds with. For a layer that has no method here, use `network` and `output`."""
+
+    def __init__(self, network: Any) -> None:
+        self.network = network
+        self.features_used: set[Feature] = set()
+        # TensorRT copies no weights, so their memory must outlive the build.
+        self._buffers: list[torch.Tensor] = []
+        self._numbers: dict[tuple[str, torch.dtype, int], Value] = {}
+
+    def has(self, feature: Feature) -> bool:
+        """Whether the TensorRT in use has `feature`. The test kit also tries each converter without it."""
+        if backend.has(feature):
+            self.features_used.add(feature)
+        return backend.has(feature)
+
+    # Between Values and TensorRT's own objects
+
+    def wrap(self, tensor: Any) -> Value:
+        """The Value of an ITensor."""
+        try:
+            dims = tuple(tensor.shape)
+        except (RuntimeError, ValueError) as error:
+            raise BuildError("TensorRT finds no shape for a layer's output.") from error
+        return Value(self, lambda: tensor, TORCH_DTYPES[tensor.dtype], dims)
+
+    def layer(self, layer: Any) -> Any:
+        """The result of `network.add_...`, which is None if TensorRT refused the call."""
+        if layer is None:
+            raise BuildError("TensorRT refused a layer.")
+        return layer
+
+    def output(self, layer: Any, index: int = 0) -> Value:
+        """An output of a layer whose attributes and inputs are all set."""
+        return self.wrap(self.layer(layer).get_output(index))
+
+    def weights(self, data: torch.Tensor) -> Any:
+        """`data` as trt.Weights, which stay valid as long as this builder lives."""
+        if not data.numel():
+            return trt.Weights(TRT_DTYPES[data.dtype])
+        data = data.detach().cpu().resolve_neg().contiguous()
+        self._buffers.append(data)
+        return trt.Weights(TRT_DTYPES[data.dtype], data.data_ptr(), data.numel())
+
+    def constant(self, data: torch.Tensor) -> Value:
+        def make() -> Any:
+            return self.layer(self.network.add_constant(tuple(data.shape), self.weights(data))).get_output(0)
+
+        return Value(self, make, data.dtype, tuple(data.shape), constant=data)
+
+    def tensor(self, operand: Operand, dtype: torch.dtype | None = None, rank: int = 0) -> Value:
+        """`operand` as a Value of `dtype`, with leading axes added until it has `rank`."""
+        dtype = dtype or dtype_of(operand)
+        if isinstance(operand, Value):
+            return self.unsqueeze(self.cast(operand, dtype), *range(rank - operand.ndim))
+        key = (repr(operand), dtype, rank)
+        if key not in self._numbers:
+            exact = torch.float64 if isinstance(operand, float) else dtype_of(operand)
+            self._numbers[key] = self.constant(torch.tensor(operand, dtype=exact).to(dtype).reshape([1] * rank))
+        return self._numbers[key]
+
+    def aligned(self, *operands: Operand, dtype: torch.dtype | None = None) -> list[Value]:
+        """`operands` with one rank and one dtype, by default the one that torch promotes them to."""
+        rank = max((operand.ndim for operand in operands if isinstance(operand, Value)), default=0)
+        return [self.tensor(operand, dtype or result_type(*operands), rank) for operand in operands]
+
+    # Sizes
+
+    def sizes_of(self, x: Value) -> tuple[Size, ...]:
+        """The work behind `Value.shape`."""
+        shape = functools.cache(lambda: self.output(self.network.add_shape(x.trt)))
+
+        def dynamic(axis: int) -> Value:
+            return Value(self, lambda: self.take(shape(), 0, axis).trt, torch.int64, (), is_number=True)
+
+        return tuple(size if size >= 0 else dynamic(axis) for axis, size in enumerate(x.dims))
+
+    def vector(self, items: Sequence[Operand], dtype: torch.dtype = torch.int64) -> Value:
+        """A rank-1 tensor of sizes or other numbers."""
+        if not any(isinstance(item, Value) for item in items):
+            return self.constant(torch.tensor(items, dtype=dtype))
+        return self.concat([self.tensor(item, dtype, 1) for item in items], 0)
+
+    def numel(self, sizes: Iterable[Size]) -> Size:
+        return functools.reduce(operator.mul, sizes, 1)
+
+    def broadcast_shape(self, *shapes: Sequence[Size]) -> list[Size]:
+        def merge(a: Size, b: Size) -> Size:
+            if isinstance(a, int):
+                return b if a == 1 else a
+            return merge(b, a) if isinstance(b, int) else self.where(self.equal(a, 1), b, a)
+
+        rank = max(map(len, shapes))
+        padded = [[*[1] * (rank - len(shape)), *shape] for shape in shapes]
+        return [functools.reduce(merge, sizes) for sizes in zip(*padded, strict=True)]
+
+    # Element by element
+
+    def cast(self, x: Value, dtype: torch.dtype) -> Value:
+        if x.dtype == dtype:
+            return x
+        if x.constant is not None:
+            return self.constant(x.constant.to(dtype))
+        return self.output(self.network.add_cast(x.trt, TRT_DTYPES[dtype]))
+
+    def unary(self, op: Any, x: Value) -> Value:
+        result = self.output(self.network.add_unary(x.trt, op))
+        return result.as_number() if x.is_number else result
+
+    def activation(self, kind: Any, x: Value, alpha: float | None = None, beta: float | None = None) -> Value:
+        layer = self.layer(self.network.add_activation(x.trt, kind))
+        if alpha is not None:
+            layer.alpha = alpha
+        if beta is not None:
+            layer.beta = beta
+        return self.output(layer)
+
+    def binary(self, op: Any, a: Operand, b: Operand, *, as_float: bool = False) -> Value:
+        """An ElementWiseOperation, broadcast and promoted. With `as_float`, integers become floats first."""
+        dtype = float_type(a, b) if as_float else result_type(a, b)
+        for kept, other in ((a, b), (b, a)) if op in (Op.SUM, Op.PROD) else ((a, b),):
+            if (
+                isinstance(kept, Value)
+                and kept.dtype == torch.int64
+                and type(other) is int
+                and other == _NEUTRAL.get(op)
+            ):
+                return kept
+        working = dtype
+        if dtype == torch.bool and op not in (*_LOGIC, Op.EQUAL):
+            working = torch.int32
+        elif dtype in _HALVES and op not in _COMPARISONS and not (_fits(a, dtype) and _fits(b, dtype)):
+            working = torch.float32  # As in torch, where half(1e-3) * 1e5 is not infinite.
+        left, right = self.aligned(a, b, dtype=working)
+        result = self.output(self.network.add_elementwise(left.trt, right.trt, op))
+        result = result if op in _COMPARISONS else result.to(dtype)
+        return result.as_number() if is_number(a) and is_number(b) else result
+
+    def equal(self, a: Operand, b: Operand) -> Value | bool:
+        return self.binary(Op.EQUAL, a, b) if isinstance(a, Value) or isinstance(b, Value) else a == b
+
+    @overload
+    def minimum(self, a: Value, b: Operand) -> Value: ...
+    @overload
+    def minimum(self, a: Size, b: Size) -> Size: ...
+    def minimum(self, a: Operand, b: Operand) -> Operand:
+        return self.binary(Op.MIN, a, b) if isinstance(a, Value) or isinstance(b, Value) else min(a, b)
+
+    @overload
+    def maximum(self, a: Value, b: Operand) -> Value: ...
+    @overload
+    def maximum(self, a: Size, b: Size) -> Size: ...
+    def maximum(self, a: Operand, b: Operand) -> Operand:
+        return self.binary(Op.MAX, a, b) if isinstance(a, Value) or isinstance(b, Value) else max(a, b)
+
+    @overload
+    def where(self, condition: Value, a: Operand, b: Operand) -> Value: ...
+    @overload
+    def where(self, condition: Value | bool, a: Size, b: Size) -> Size: ...
+    def where(self, condition: Value | bool, a: Operand, b: Operand) -> Operand:
+        if not isinstance(condition, Value):
+            return a if condition else b
+        rank = max(operand.ndim for operand in (condition, a, b) if isinstance(operand, Value))
+        choices = [self.tensor(operand, result_type(a, b), rank).trt for operand in (a, b)]
+        result = self.output(self.network.add_select(self.tensor(condition, torch.bool, rank).trt, *choices))
+        return result.as_number() if all(map(is_number, (condition, a, b))) else result
+
+    # Moving data
+
+    def reshape(self, x: Value, shape: Sequence[Size]) -> Value:
+        static = tuple(size for size in shape if isinstance(size, int))
+        if len(static) == len(shape):
+            if static == x.dims and -1 not in static:
+                return x
+            if x.constant is not None:
+                return self.constant(x.constant.reshape(static))
+        layer = self.layer(self.network.add_shuffle(x.trt))
+        layer.zero_is_placeholder = False
+        if len(static) == len(shape):
+            layer.reshape_dims = static
+        else:
+            layer.set_input(1, self.vector(shape).trt)
+        return self.output(layer)
+
+    def unsqueeze(self, x: Value, *axes: int) -> Value:
+        """Adds axes of size 1, which are counted in the result."""
+        rank, sizes = x.ndim + len(axes), iter(x.shape)
+        new = {axis % rank for axis in axes}
+        return self.reshape(x, [1 if axis in new else next(sizes) for axis in range(rank)]) if axes else x
+
+    def squeeze(self, x: Value, *axes: int) -> Value:
+        gone = {axis % x.ndim for axis in axes}
+        return self.reshape(x, [size for axis, size in enumerate(x.shape) if axis not in gone]) if axes else x
+
+    def permute(self, x: Value, order: Sequence[int]) -> Value:
+        order = [axis % x.ndim for axis in order]
+        if order == sorted(order):
+            return x
+        if x.constant is not None:
+            return self.constant(x.constant.permute(order))
+        layer = self.layer(self.network.add_shuffle(x.trt))
+        layer.first_transpose = order
+        return self.output(layer)
+
+    def slice(
+        self,
+        x: Value,
+        starts: Sequence[Size],
+        sizes: Sequence[Size],
+        steps: Sequence[Size] | None = None,
+        mode: Any = None,
+        fill: Operand | None = None,
+    ) -> Value:
+        """TensorRT's slice. Positions outside `x` need a SampleMode, or a `fill` value."""
+        parts = [starts, sizes, steps or [1] * x.ndim]
+        layer = self.layer(self.network.add_slice(x.trt, *(p if is_static(p) else [1] * x.ndim for p in parts)))
+        for index, part in enumerate(parts, 1):
+            if not is_static(part):
+                layer.set_input(index, self.vector(part).trt)
+        if fill is not None:
+            layer.mode = trt.SampleMode.FILL
+            layer.set_input(4, self.tensor(fill, x.dtype).trt)
+        elif mode is not None:
+            layer.mode = mode
+        return self.output(layer)
+
+    def narrow(self, x: Value, axis: int, start: Size, count: Size, step: Size = 1) -> Value:
+        """`count` items of one axis, all of which lie within `x`."""
+        starts: list[Size] = [0] * x.ndim
+        steps: list[Size] = [1] * x.ndim
+        sizes = list(x.shape)
+        starts[axis], sizes[axis], steps[axis] = start, count, step
+        return self.slice(x, starts, sizes, steps)
+
+    def expand(self, x: Value, shape: Sequence[Size]) -> Value:
+        x = self.tensor(x, rank=len(shape))
+        if all(own is size or (isinstance(own, int) and own == size) for own, size in zip(x.shape, shape, strict=True)):
+            return x
+        return self.slice(x, [0] * x.ndim, shape, [self.where(own > 1, 1, 0) for own in x.shape])
+
+    def concat(self, parts: Sequence[Value], axis: int) -> Value:
+        if len(parts) == 1:
+            return parts[0]
+        layer = self.layer(self.network.add_concatenation([part.trt for part in self.aligned(*parts)]))
+        layer.axis = axis % parts[0].ndim
+        return self.output(layer)
+
+    def take(self, x: Value, axis: int, indices: Size) -> Value:
+        """The items at non-negative `indices`, whose axes replace `axis`."""
+        return self.output(self.network.add_gather(x.trt, self.tensor(indices).trt, axis % x.ndim))
+
+    # Making data
+
+    def full(self, shape: Sequence[Size], value: Operand, dtype: torch.dtype) -> Value:
+        return self.expand(self.tensor(value, dtype, len(shape)), shape)
+
+    def iota(self, count: Size) -> Value:
+        """0 to `count` - 1, as int64."""
+        if isinstance(count, int):
+            return self.constant(torch.arange(count))
+        layer = self.layer(self.network.add_fill((1,), trt.FillOperation.LINSPACE, trt.DataType.INT64))
+        for index, part in enumerate((self.vector([count]), self.tensor(0), self.vector([1]))):
+            layer.set_input(index, part.trt)
+        return self.output(layer)
+
+    # Combining items
+
+    def reduce(self, op: Any, x: Value, axes: Iterable[int], keepdim: bool = False) -> Value:
+        """A ReduceOperation over `axes`. Over booleans, MAX is `any` and MIN is `all`."""
+        mask = axes_mask(axis % x.ndim for axis in axes) if x.ndim else 0
+        if not mask:
+            return x
+        working = x.to(torch.int32) if x.dtype == torch.bool else x
+        return self.output(self.network.add_reduce(working.trt, op, mask, keepdim)).to(x.dtype)
+
+    def matmul(self, a: Value, b: Value, *, transpose_a: bool = False, transpose_b: bool = False) -> Value:
+        """The product of operands of rank 2 or more, whose leading axes broadcast."""
+        a, b = self.aligned(a, b)
+        ops = [
+            trt.MatrixOperation.TRANSPOSE if flag else trt.MatrixOperation.NONE for flag in (transpose_a, transpose_b)
+        ]
+        return self.output(self.network.add_matrix_multiply(a.trt, ops[0], b.trt, ops[1]))
+
+    def softmax(self, x: Value, axis: int) -> Value:
+        if x.ndim < 2:  # The layer wants two axes.
+            return self.reshape(self.softmax(self.tensor(x, rank=2), 1), x.shape)
+        layer = self.layer(self.network.add_softmax(x.trt))
+        layer.axes = axes_mask([axis % x.ndim])
+        return self.output(layer)
+
+
+def _fits(operand: Operand, dtype: torch.dtype) -> bool:
+    """Whether casting `operand` to the 16-bit `dtype` loses nothing that torch would keep."""
+    if isinstance(operand, Value):
+        return operand.dtype == dtype or operand.ndim > 0
+    return not math.isfinite(operand) or torch.tensor(float(operand)).to(dtype).item() == operand

@@ -1,0 +1,38 @@
+"""Ops that make tensors, or change their type."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from fx2trt.converters.builder import Builder
+from fx2trt.converters.promotion import dtype_of
+from fx2trt.converters.registry import tensorrt_converter
+from fx2trt.converters.value import Operand, Size, Value
+from fx2trt.tracer import acc_ops
+from fx2trt.tracer.acc_utils import TensorMetadata
+
+
+@tensorrt_converter(acc_ops.to_dtype)
+def to_dtype(net: Builder, *, input: Value, acc_out_ty: TensorMetadata | None, device: Any) -> Value:
+    return input.to(acc_out_ty.dtype if acc_out_ty else None)
+
+
+@tensorrt_converter(acc_ops.full)
+def full(net: Builder, *, size: Sequence[Size], fill_value: Operand, dtype: torch.dtype | None, device: Any) -> Value:
+    return net.full(size, fill_value, dtype or dtype_of(fill_value))
+
+
+def _fractional_dynamic_range(*, start: Any, end: Any, step: Any, **_: Any) -> str | None:
+    bounds = (start, end, step)
+    is_exact = all(isinstance(b, int | torch.SymInt) for b in bounds) or all(isinstance(b, int | float) for b in bounds)
+    return None if is_exact else "the length of a fractional range over a dynamic size needs float64"
+
+
+@tensorrt_converter(acc_ops.arange, unless=_fractional_dynamic_range)
+def arange(net: Builder, *, start: Any, end: Any, step: Any, dtype: torch.dtype | None, device: Any) -> Value:
+    if not any(isinstance(bound, Value) for bound in (start, end, step)):
+        return net.constant(torch.arange(start, end, step, dtype=dtype))
+    count = net.maximum(-((start - end) // step), 0)
+    items: Value = net.iota(count) * step + start
+    return items.to(dtype)

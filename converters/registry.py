@@ -1,0 +1,82 @@
+"""Which function converts which op, and what each declares that it supports."""
+
+import inspect
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+
+from fx2trt.errors import InputError
+from fx2trt.tracer import mappings
+from fx2trt.tracer.registry import ACC_OPS
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+FLOATS = frozenset({torch.float32, torch.float16, torch.bfloat16})
+INTS = frozenset({torch.int32, torch.int64})
+BOOL = frozenset({torch.bool})
+NUMBERS = FLOATS | INTS
+ORDINARY = NUMBERS | BOOL
+"""The types that TensorRT can hold anywhere in a network."""
+
+
+@dataclass(frozen=True)
+class Converter:
+    """A converter with its statement of support; see `tensorrt_converter`."""
+
+    build: Callable[..., Any]
+    dtypes: Collection[torch.dtype] = ORDINARY
+    unless: Callable[..., str | None] | None = None
+
+    @property
+    def is_classic(self) -> bool:
+        """Whether it has the form `fn(network, target, args, kwargs, name)`."""
+        kinds = [parameter.kind for parameter in inspect.signature(self.build).parameters.values()]
+        positional = [kind for kind in kinds if kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD]
+        return len(positional) == 5
+
+
+CONVERTERS: dict[Any, Converter | Callable[..., Any]] = {}
+"""By acc_op, function, method name, module class or torch op."""
+mappings.KEPT_WHOLE.append(CONVERTERS)
+
+
+def tensorrt_converter(
+    *keys: Any,
+    dtypes: Collection[torch.dtype] = ORDINARY,
+    unless: Callable[..., str | None] | None = None,
+    enabled: bool = True,
+) -> Callable[[Function], Function]:
+    """Registers the decorated function as the converter of `keys`. The latest registration wins.
+
+    The function takes a `Builder`, then the op's own arguments with a `Value` for each tensor, and
+    returns Values. The classic form `fn(network, target, args, kwargs, name)` works too.
+
+    Args:
+        keys: acc_ops, or functions, method names, module classes or torch ops, whose calls the
+            tracer then keeps whole.
+        dtypes: The types that the op's first tensor may have.
+        unless: Takes the op's arguments, with fake tensors, and returns why the call can't be
+            converted, or None.
+        enabled: False registers nothing.
+    """
+
+    def register(function: Function) -> Function:
+        converter = Converter(function, dtypes, unless)
+        for key in keys if enabled else ():
+            if key not in ACC_OPS:
+                mappings.require_interceptable(key)
+            elif not converter.is_classic:
+                _require_same_keywords(function, key)
+            CONVERTERS[key] = converter
+        return function
+
+    return register
+
+
+def _require_same_keywords(function: Callable[..., Any], op: Callable[..., Any]) -> None:
+    """So that no argument is dropped unseen."""
+    taken, given = list(inspect.signature(function).parameters)[1:], list(inspect.signature(op).parameters)
+    if set(taken) != set(given):
+        raise InputError(f"A converter of {op.__name__} takes (net, *, {', '.join(given)}), not ({', '.join(taken)}).")

@@ -1,0 +1,64 @@
+"""Says, before anything is built, whether a node can be converted, and if not, why."""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import fx
+
+from fx2trt.converters.registry import CONVERTERS, ORDINARY, Converter
+from fx2trt.tracer.graphs import attribute_of, name_of, tensors_in, with_values
+from fx2trt.tracer.registry import ACC_OPS
+from fx2trt.tracer.torch_internals import FakeTensor, OpOverload, as_overloads
+
+MAX_RANK = 8
+
+
+def converter_for(node: fx.Node) -> Converter | None:
+    key = type(attribute_of(node)) if node.op == "call_module" else node.target
+    if isinstance(key, OpOverload) and key not in CONVERTERS:
+        key = next((other for other in CONVERTERS if key in as_overloads(other)), key)
+    entry = CONVERTERS.get(key)
+    return entry if isinstance(entry, Converter | None) else Converter(entry)
+
+
+def arguments_of(node: fx.Node) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The node's arguments, with every keyword of an acc_op filled in."""
+    if node.target not in ACC_OPS or not callable(node.target):
+        return node.args, dict(node.kwargs)
+    bound = inspect.signature(node.target).bind(**node.kwargs)
+    bound.apply_defaults()
+    return (), dict(bound.arguments)
+
+
+def is_constant(value: object) -> bool:
+    """In an `unless` function: whether an argument is known while building."""
+    return not isinstance(value, FakeTensor | torch.SymInt | torch.SymFloat | torch.SymBool)
+
+
+def refusal(node: fx.Node) -> str | None:
+    """Why `node` can't become layers, or None if it can."""
+    converter = converter_for(node)
+    if converter is None:
+        return str(node.meta.get("refusal", "it has no converter"))
+    args, kwargs = with_values(arguments_of(node), lambda n: attribute_of(n) if n.op == "get_attr" else n.meta["val"])
+    inputs = tensors_in((args, kwargs))
+    for tensor in [*inputs, *tensors_in(node.meta["val"])]:
+        if problem := tensor_refusal(tensor, {*ORDINARY, *converter.dtypes}):
+            return problem
+    if inputs and inputs[0].dtype not in converter.dtypes:
+        return f"TensorRT does not compute {name_of(node)} on {inputs[0].dtype}"
+    return converter.unless(*args, **kwargs) if converter.unless else None
+
+
+def tensor_refusal(tensor: torch.Tensor, dtypes: set[torch.dtype]) -> str | None:
+    """Why TensorRT can't hold `tensor`, or None if it can."""
+    if tensor.dtype == torch.float64:
+        return "TensorRT has no float64; use float32"
+    if tensor.dtype not in dtypes:
+        return f"TensorRT can't hold a {tensor.dtype} tensor here"
+    if tensor.layout != torch.strided:
+        return "TensorRT has no sparse tensors"
+    if tensor.ndim > MAX_RANK:
+        return f"TensorRT allows {MAX_RANK} axes, and a tensor here has {tensor.ndim}"
+    return None

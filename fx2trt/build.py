@@ -1,0 +1,61 @@
+"""Runs NVIDIA's builder on a network."""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from typing import Any
+
+import torch
+
+from fx2trt.backend import trt
+from fx2trt.errors import BuildError, InputError
+from fx2trt.network import Network
+from fx2trt.progress import Progress
+from fx2trt.specs import ShapeRange
+from fx2trt.trt_log import Capture
+
+Profile = Mapping[str, ShapeRange]
+
+
+def build_plan(
+    network: Network, profiles: Sequence[Profile], device: torch.device, *, workspace: int | None, tf32: bool
+) -> Any:
+    """The serialised engine, as an IHostMemory. Ctrl-C stops the build."""
+    if workspace is not None and not (isinstance(workspace, int) and workspace >= 0):
+        raise InputError(f"max_workspace_size is {workspace!r}; it must be a number of bytes.")
+    progress = Progress()
+
+    def build() -> Any:
+        on_device = torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+        with on_device, Capture(echo=network.echo, helpers=True) as log:
+            config = _configure(network.builder, profiles, workspace, tf32)
+            config.progress_monitor = progress
+            plan = network.builder.build_serialized_network(network.definition, config)
+        if plan is None or log.errors:
+            raise BuildError(f"The engine failed to build. {log.explanation()}{network.cite(log.explanation())}")
+        return plan
+
+    # Python handles signals on the main thread only, and only between its own instructions.
+    with progress, ThreadPoolExecutor(1, "fx2trt-build") as pool:
+        try:
+            building = pool.submit(build)
+            while wait([building], timeout=0.1).not_done:
+                progress.draw()
+        except BaseException:
+            progress.cancel()
+            raise
+    return building.result()
+
+
+def _configure(builder: Any, profiles: Sequence[Profile], workspace: int | None, tf32: bool) -> Any:
+    config = builder.create_builder_config()
+    if workspace is not None:
+        config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, workspace)
+    if not tf32:
+        config.clear_flag(trt.BuilderFlag.TF32)
+    for ranges in profiles:
+        profile = builder.create_optimization_profile()
+        for name, shapes in ranges.items():
+            profile.set_shape(name, *map(tuple, shapes))
+        config.add_optimization_profile(profile)
+    return config

@@ -1,0 +1,32 @@
+"""Decides whether an engine runs on a GPU or in the reference evaluator."""
+
+import warnings
+from collections.abc import Iterable
+
+import torch
+
+from fx2trt import backend
+from fx2trt.errors import BackendError, Fx2TrtWarning, InputError
+
+
+def choose_device(asked: torch.device | str | None, hints: Iterable[torch.device] = ()) -> torch.device:
+    """The device `asked` for, else the first GPU among `hints`, else the current one. "cpu" is the evaluator."""
+    if asked is None and not backend.has_gpu():
+        warnings.warn(
+            "There is no usable GPU. The engine is built, but calls run in the reference evaluator, on the CPU. "
+            "Pass device='cpu' to ask for that.",
+            Fx2TrtWarning,
+            stacklevel=3,
+        )
+        asked = "cpu"
+    try:
+        device = torch.device(asked or next((hint for hint in hints if torch.device(hint).type == "cuda"), "cuda"))
+    except (RuntimeError, TypeError) as error:
+        raise InputError(f"device is {asked!r}, which names no device.") from error
+    if device.type == "cpu":
+        return device
+    if device.type != "cuda":
+        raise InputError(f"device is {asked!r}; it must be a CUDA device, or 'cpu' for the reference evaluator.")
+    if problem := backend.gpu_problem(device):
+        raise BackendError(f"No engine can run on {device}: {problem}")
+    return torch.device("cuda", torch.cuda.current_device()) if device.index is None else device

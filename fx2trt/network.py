@@ -1,0 +1,138 @@
+"""Turns a graph of acc_ops into a TensorRT network, one node at a time."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from fx2trt import backend
+from fx2trt.backend import TRT_DTYPES, trt
+from fx2trt.converters import Builder, calling, support
+from fx2trt.errors import BuildError, UnsupportedError
+from fx2trt.specs import InputTensorSpec
+from fx2trt.tracer.acc_module import AccModule
+from fx2trt.tracer.graphs import attribute_of, calls_in, inputs_of, name_of, outputs_of, with_values
+from fx2trt.tracer.origin import origin_of
+from fx2trt.trt_log import LOGGER, Capture
+
+_MOST_REFUSALS_SHOWN = 5
+
+
+def refusals(module: AccModule) -> dict[fx.Node, str]:
+    """The nodes that can't be converted, each with the reason."""
+    found = {node: support.refusal(node) for node in calls_in(module.graph)}
+    for node in (*inputs_of(module.graph), *outputs_of(module.graph)):
+        found[node] = found.get(node) or support.tensor_refusal(node.meta["val"], set(TRT_DTYPES))
+    return {node: reason for node, reason in found.items() if reason}
+
+
+def require_support(module: AccModule) -> None:
+    """Raises UnsupportedError, citing the model's lines, unless every node can be converted."""
+    reasons = Counter[str]()
+    first: dict[str, fx.Node] = {}
+    for node, reason in refusals(module).items():
+        subject = f"The input {node.target}" if node.op == "placeholder" else name_of(node)
+        text = f"{subject} can't be converted: {reason}."
+        reasons[text] += 1
+        first.setdefault(text, node)
+    if not reasons:
+        return
+    lines = [
+        f"{text}{f' ({count} places)' if count > 1 else ''}{origin_of(first[text]).cite()}"
+        for text, count in list(reasons.items())[:_MOST_REFUSALS_SHOWN]
+    ]
+    if len(reasons) > _MOST_REFUSALS_SHOWN:
+        lines.append(f"... and {len(reasons) - _MOST_REFUSALS_SHOWN} more.")
+    raise UnsupportedError(
+        "\n".join(
+            [
+                *lines,
+                "Write these parts with other ops, or register a converter with fx2trt.tensorrt_converter.",
+            ]
+        )
+    )
+
+
+class Network:
+    """An INetworkDefinition, and all that must stay alive with it."""
+
+    def __init__(self, echo: int | None = None) -> None:
+        backend.require_builder()
+        self.echo = echo
+        with Capture(echo=echo) as log:
+            try:
+                self.builder = trt.Builder(LOGGER)
+            except TypeError as error:  # How the bindings report a null builder.
+                raise BuildError(f"{backend.describe()} can't start. {log.explanation()}") from error
+        self.definition = self.builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+        self.net = Builder(self.definition)
+        self.input_names: list[str] = []
+        self.output_names: list[str] = []
+        self._nodes: dict[str, fx.Node] = {}
+
+    def convert(self, module: AccModule, specs: Sequence[InputTensorSpec]) -> None:
+        """Adds the layers of `module`, whose flat inputs have the shapes of `specs`."""
+        require_support(module)
+        values: dict[fx.Node, Any] = {}
+        remaining_specs = iter(specs)
+        for node in module.graph.nodes:
+            first_layer = self.definition.num_layers
+            with Capture(echo=self.echo) as log:
+                try:
+                    if node.op == "placeholder":
+                        values[node] = self._add_input(node, next(remaining_specs))
+                    else:
+                        values[node] = self._add(node, values)
+                    self._label(node, first_layer)
+                except UnsupportedError as error:
+                    raise UnsupportedError(
+                        f"{name_of(node)} can't be converted: {error}{origin_of(node).cite()}"
+                    ) from error
+                except Exception as error:
+                    reason = str(error) if isinstance(error, BuildError) else f"{type(error).__name__}: {error}"
+                    raise _failure(node, f"{reason} {log.explanation()}" if log.errors else reason) from error
+            # For some mistakes TensorRT only logs an error, and goes on to build another network.
+            if log.errors:
+                raise _failure(node, log.explanation())
+
+    def _add_input(self, node: fx.Node, spec: InputTensorSpec) -> Any:
+        self.input_names.append(str(node.target))
+        corners = [tuple(shape) for triple in spec.shape_ranges for shape in triple] or [tuple(spec.shape)]
+        shape = InputTensorSpec.from_ranges([(corner,) * 3 for corner in corners], spec.dtype).shape
+        return self.net.wrap(self.net.layer(self.definition.add_input(str(node.target), TRT_DTYPES[spec.dtype], shape)))
+
+    def _add(self, node: fx.Node, values: dict[fx.Node, Any]) -> Any:
+        if node.op == "get_attr":
+            return self.net.constant(torch.as_tensor(attribute_of(node)))
+        if node.op == "output":
+            for output in outputs_of(node.graph):
+                # An input can't be an output, nor one tensor two outputs, but a copy can.
+                tensor = self.net.output(self.definition.add_identity(values[output].trt)).trt
+                tensor.name = f"output{len(self.output_names)}"
+                self.output_names.append(tensor.name)
+                self.definition.mark_output(tensor)
+            return None
+        converter = support.converter_for(node)
+        assert converter is not None
+        return calling.call(converter, self.net, node, *with_values(support.arguments_of(node), values.__getitem__))
+
+    def _label(self, node: fx.Node, first_layer: int) -> None:
+        """Names the new layers after `node`, so that TensorRT's messages lead back to the model."""
+        self._nodes[node.name] = node
+        for index in range(first_layer, self.definition.num_layers):
+            layer = self.definition.get_layer(index)
+            if layer.name.startswith("(Unnamed"):
+                layer.name = f"{node.name}#{index - first_layer}"
+            layer.metadata = str(origin_of(node))
+
+    def cite(self, message: str) -> str:
+        """The model's lines behind the layers that one of TensorRT's messages names."""
+        nodes = [self._nodes[name] for name in re.findall(r"(\w+)#\d", message) if name in self._nodes]
+        return "".join(list(dict.fromkeys(origin_of(node).cite() for node in nodes))[:_MOST_REFUSALS_SHOWN])
+
+
+def _failure(node: fx.Node, reason: str) -> BuildError:
+    return BuildError(f"Converting {name_of(node)} failed. {reason}{origin_of(node).cite()}")

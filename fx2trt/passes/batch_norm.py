@@ -1,0 +1,58 @@
+"""Folds a batch norm into the weights of the convolution before it."""
+
+from typing import Any
+
+import torch
+from torch import fx
+
+from fx2trt.passes.constants import add_constant
+from fx2trt.tracer import acc_ops
+from fx2trt.tracer.acc_module import AccModule
+from fx2trt.tracer.graphs import attribute_of
+
+_CONVOLUTIONS = (acc_ops.conv1d, acc_ops.conv2d, acc_ops.conv3d)
+
+
+def fold_batch_norms(module: AccModule) -> None:
+    for norm in module.graph.find_nodes(op="call_function", target=acc_ops.batch_norm):
+        convolution = norm.kwargs["input"]
+        if norm.kwargs["training"] or convolution.target not in _CONVOLUTIONS or len(convolution.users) > 1:
+            continue
+        own = _constants(convolution, "weight", "bias")
+        statistics = _constants(norm, "running_mean", "running_var", "weight", "bias")
+        # Without a batch axis, the norm's channel axis is not the convolution's.
+        if own is None or statistics is None or convolution.meta["val"].ndim != own[0].ndim:
+            continue
+        folded = _fold(*own, *statistics, eps=norm.kwargs["eps"])
+        if all(tensor.isfinite().all() for tensor in folded):
+            for name, tensor in zip(("weight", "bias"), folded, strict=True):
+                convolution.update_kwarg(name, add_constant(module, tensor, convolution))
+            norm.replace_all_uses_with(convolution)
+            module.graph.erase_node(norm)
+
+
+def _constants(node: fx.Node, *names: str) -> list[Any] | None:
+    """The tensors, or Nones, that `node` takes by `names`; None if one is computed at run time."""
+    sources: list[Any] = [node.kwargs[name] for name in names]
+    if any(source is not None and source.op != "get_attr" for source in sources):
+        return None
+    return [None if source is None else attribute_of(source) for source in sources]
+
+
+def _fold(
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    mean: torch.Tensor,
+    variance: torch.Tensor,
+    gain: torch.Tensor | None,
+    shift: torch.Tensor | None,
+    *,
+    eps: float,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    def wide(tensor: torch.Tensor | None, default: float) -> torch.Tensor | float:
+        return default if tensor is None else tensor.double()
+
+    scale = (variance.double() + eps).rsqrt() * wide(gain, 1.0)
+    new_weight = weight.float() * scale.float().reshape(-1, *[1] * (weight.ndim - 1))
+    new_bias = (wide(bias, 0.0) - mean.double()) * scale + wide(shift, 0.0)
+    return new_weight.to(weight.dtype), new_bias.to(weight.dtype)

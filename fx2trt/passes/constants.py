@@ -1,0 +1,61 @@
+"""Computes ahead of time what depends on weights alone."""
+
+from typing import Any
+
+import torch
+from torch import fx
+
+from fx2trt.converters.support import refusal
+from fx2trt.tracer import acc_utils
+from fx2trt.tracer.acc_module import AccModule
+from fx2trt.tracer.graphs import attribute_of, is_random, tensors_in, with_values
+from fx2trt.tracer.origin import origin_of
+from fx2trt.tracer.registry import ACC_OPS
+from fx2trt.tracer.torch_internals import OpOverload
+
+_ALWAYS_SMALL = 1 << 16
+
+
+def add_constant(module: AccModule, value: torch.Tensor, like: fx.Node) -> fx.Node:
+    """A node for `value`, placed before `like` and with its origin."""
+    with module.graph.inserting_before(like):
+        node = module.graph.create_node("get_attr", "", name=f"_{like.name}_constant")
+    node.target = node.name
+    module.register_buffer(node.name, value)
+    acc_utils.describe(node, value, origin_of(like))
+    return node
+
+
+def fold_constants(module: AccModule) -> None:
+    """Replaces each node whose arguments are all constant by its value, unless that is a large broadcast."""
+    values: dict[fx.Node, Any] = {}
+    for node in module.graph.nodes:
+        if node.op == "get_attr":
+            values[node] = attribute_of(node)
+        elif _is_pure(node) and all(source in values for source in node.all_input_nodes):
+            args, kwargs = with_values((node.args, node.kwargs), values.__getitem__)
+            if not _blows_up(node, tensors_in((args, kwargs))):
+                assert callable(node.target)
+                with torch.no_grad():
+                    values[node] = node.target(*args, **kwargs)
+
+    for node, value in values.items():
+        if node.op != "get_attr" and isinstance(value, torch.Tensor) and any(user not in values for user in node.users):
+            node.replace_all_uses_with(add_constant(module, value, node))
+
+
+def _is_pure(node: fx.Node) -> bool:
+    """Users' own ops are left to their converters."""
+    if isinstance(node.target, OpOverload):
+        is_torchs = node.target.namespace in ("aten", "prims")
+    else:
+        is_torchs = node.target in ACC_OPS and ACC_OPS[node.target].is_builtin
+    return is_torchs and not is_random(node) and bool(tensors_in(node.meta["val"]))
+
+
+def _blows_up(node: fx.Node, sources: list[torch.Tensor]) -> bool:
+    sizes = [tensor.numel() for tensor in tensors_in(node.meta["val"])]
+    if not all(isinstance(size, int) for size in sizes):  # They depend on the constants' data.
+        return False
+    is_large = sum(sizes) > max(_ALWAYS_SMALL, sum(source.numel() for source in sources))
+    return is_large and refusal(node) is None

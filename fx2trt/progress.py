@@ -1,0 +1,54 @@
+"""Shows a long build's progress on a terminal, and tells the builder when to stop."""
+
+import shutil
+import sys
+import time
+
+from fx2trt.backend import trt
+
+QUIET_SECONDS = 1.0
+
+
+class Progress(trt.IProgressMonitor):  # type: ignore[misc]
+    """TensorRT reports to it from its own threads; `draw` is called by the one that waits."""
+
+    def __init__(self) -> None:
+        trt.IProgressMonitor.__init__(self)
+        self._phases: dict[str, tuple[int, int]] = {}
+        self._started = time.monotonic()
+        self._is_cancelled = False
+        self._width = 0
+
+    def phase_start(self, phase_name: str, parent_phase: str | None, num_steps: int) -> None:
+        self._phases[phase_name] = 0, num_steps
+
+    def step_complete(self, phase_name: str, step: int) -> bool:
+        if phase_name in self._phases:
+            self._phases[phase_name] = step + 1, self._phases[phase_name][1]
+        return not self._is_cancelled
+
+    def phase_finish(self, phase_name: str) -> None:
+        self._phases.pop(phase_name, None)
+
+    def cancel(self) -> None:
+        self._is_cancelled = True
+        self._show("Stopping the build after its current step")
+
+    def draw(self) -> None:
+        elapsed = time.monotonic() - self._started
+        if elapsed >= QUIET_SECONDS:
+            phases = [f"{name} {done}/{total}" for name, (done, total) in self._phases.copy().items()]
+            self._show(f"[{elapsed:3.0f} s] {' > '.join(phases) or 'Building the engine'}")
+
+    def _show(self, text: str) -> None:
+        if sys.stderr is not None and sys.stderr.isatty():
+            text = text[: shutil.get_terminal_size().columns - 1]
+            print(f"\r{text:{self._width or 1}}\r", end="", file=sys.stderr, flush=True)
+            self._width = len(text)
+
+    def __enter__(self) -> "Progress":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._width:
+            self._show("")

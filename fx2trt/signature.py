@@ -1,0 +1,98 @@
+"""How a call of the model maps to the flat tensors of a graph or an engine, and back."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from fx2trt import structure
+from fx2trt.errors import InputError
+from fx2trt.structure import Constant, Structure
+
+
+@dataclass(frozen=True)
+class Parameters:
+    """The arguments that a model was traced with."""
+
+    positional: tuple[str, ...]
+    """The names of the parameters that can be given by position."""
+    arguments: dict[str, Structure]
+    defaults: dict[str, Constant]
+
+    @property
+    def paths(self) -> list[str]:
+        """How each input tensor is reached, such as `extra['bias']`."""
+        return [slot.path for argument in self.arguments.values() for slot in structure.slots(argument)]
+
+    def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
+        """The tensors of a call; raises InputError unless it is shaped like the traced one."""
+        if len(args) > len(self.positional):
+            raise InputError(f"Got {len(args)} positional arguments. {self._usage()}")
+        given = dict(zip(self.positional, args, strict=False))
+        for name, value in kwargs.items():
+            if name in given:
+                raise InputError(f"Argument {name!r} was given both by position and by keyword.")
+            given[name] = value
+        tensors: list[torch.Tensor] = []
+        for name, argument in self.arguments.items():
+            if name not in given and name not in self.defaults:
+                raise InputError(f"Argument {name!r} is missing. {self._usage()}")
+            if name not in given and not structure.alike(argument, self.defaults[name]):
+                raise InputError(f"Argument {name!r} can't be left to its default. {self._usage()}")
+            if name in given:
+                structure.collect(argument, given.pop(name), tensors)
+        for name, value in given.items():
+            if not (name in self.defaults and self.defaults[name].admits(value)):
+                raise InputError(f"Argument {name!r} was not part of the example. {self._usage()}")
+        return tensors
+
+    def _usage(self) -> str:
+        return f"The model was traced with the arguments ({', '.join(self.arguments)})."
+
+
+@dataclass(frozen=True)
+class Signature:
+    """The flat calling convention.
+
+    Inputs are the tensors of the arguments, then the `state`. Outputs are the leaves of the result,
+    then one new value for each entry of `writes`.
+    """
+
+    parameters: Parameters
+    result: Structure
+    state: tuple[str, ...] = ()
+    """The names of the model's buffers that a call changes."""
+    writes: tuple[int, ...] = ()
+    """The positions of the flat inputs that a call changes."""
+
+    @property
+    def input_paths(self) -> list[str]:
+        return [*self.parameters.paths, *self.state]
+
+    @property
+    def output_paths(self) -> list[str]:
+        inputs = self.input_paths
+        results = [slot.path for slot in structure.slots(self.result)]
+        return [*results, *(f"the new value of {inputs[index]}" for index in self.writes)]
+
+    def finish(self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> Any:
+        """Writes into the inputs that the model changes, and returns its result."""
+        if self.writes:
+            self._refuse_shared_memory(inputs)
+            # In an eager graph an output can be an input itself, which the writes would change.
+            outputs = [output.clone() for output in outputs]
+            with torch.no_grad():
+                for index, value in zip(self.writes, outputs[-len(self.writes) :], strict=True):
+                    inputs[index].copy_(value)
+        return structure.rebuild(self.result, iter(outputs))
+
+    def _refuse_shared_memory(self, inputs: Sequence[torch.Tensor]) -> None:
+        for written in self.writes:
+            for index, tensor in enumerate(inputs):
+                if index != written and tensor.untyped_storage() is inputs[written].untyped_storage():
+                    paths = self.input_paths
+                    raise InputError(
+                        f"The model writes to {paths[written]}, which shares memory with {paths[index]}. "
+                        "Pass a clone of one of them."
+                    )

@@ -1,0 +1,139 @@
+"""Says which shapes an input takes."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from fx2trt.errors import InputError
+
+Shape = Sequence[int]
+ShapeRange = tuple[Shape, Shape, Shape]
+
+
+class InputTensorSpec(NamedTuple):
+    """An input's dtype and shape.
+
+    A size of -1 is dynamic. Each `(min, opt, max)` triple of shapes in `shape_ranges` becomes one
+    optimisation profile.
+    """
+
+    shape: Shape
+    dtype: torch.dtype
+    device: torch.device = torch.device("cpu")
+    shape_ranges: Sequence[ShapeRange] = ()
+    has_batch_dim: bool = True
+
+    @classmethod
+    def from_tensor(cls, tensor: torch.Tensor) -> "InputTensorSpec":
+        """The static spec of `tensor`."""
+        return cls(tuple(tensor.shape), tensor.dtype, tensor.device)
+
+    @classmethod
+    def from_tensors(cls, tensors: Sequence[torch.Tensor]) -> list["InputTensorSpec"]:
+        """The static specs of `tensors`."""
+        return [cls.from_tensor(tensor) for tensor in tensors]
+
+    @classmethod
+    def from_ranges(
+        cls, ranges: Sequence[ShapeRange], dtype: torch.dtype, device: torch.device | str = "cpu"
+    ) -> "InputTensorSpec":
+        """The spec in which every size that differs within `ranges` is dynamic."""
+        axes = zip(*(shape for triple in ranges for shape in triple), strict=True)
+        shape = tuple(sizes[0] if len(set(sizes)) == 1 else -1 for sizes in axes)
+        return cls(shape, dtype, torch.device(device), list(ranges) if -1 in shape else ())
+
+    def range_in(self, profile: int) -> ShapeRange:
+        """The `(min, opt, max)` shapes in one profile; those of a static input are all the same."""
+        return self.shape_ranges[profile] if -1 in self.shape else (self.shape, self.shape, self.shape)
+
+    def to_random_tensor(self, id: int = 1, profile: int = 0) -> torch.Tensor:
+        """A tensor of the minimum (0), optimum (1) or maximum (2) shape. Integers are 0 or 1."""
+        shape = tuple(self.range_in(profile)[id])
+        if self.dtype.is_floating_point or self.dtype.is_complex:
+            return torch.randn(shape).to(self.device, self.dtype)
+        return torch.randint(2, shape).to(self.device, self.dtype)
+
+
+def count_profiles(specs: Sequence[InputTensorSpec]) -> int:
+    """How many optimisation profiles `specs` ask for: none if every shape is static."""
+    return max((len(spec.shape_ranges) for spec in specs if -1 in spec.shape), default=0)
+
+
+def within(shape: Shape, bounds: ShapeRange) -> bool:
+    """Whether `shape` lies between the minimum and the maximum of `bounds`."""
+    least, _, most = bounds
+    return len(shape) == len(least) and all(a <= b <= c for a, b, c in zip(least, shape, most, strict=True))
+
+
+def validate(specs: Sequence[InputTensorSpec], names: Sequence[str]) -> None:
+    """Raises InputError unless `specs` are well formed, one for each of the inputs `names`."""
+    if isinstance(specs, InputTensorSpec) or not isinstance(specs, list | tuple):
+        raise InputError("input_specs must be a list, with one InputTensorSpec for each input tensor.")
+    if len(specs) != len(names):
+        raise InputError(f"Got {len(specs)} input specs for {len(names)} input tensors ({', '.join(names)}).")
+    for spec, name in zip(specs, names, strict=True):
+        if problem := _problem(spec):
+            raise InputError(f"The spec of {name} {problem}.")
+    counts = {name: len(spec.shape_ranges) for spec, name in zip(specs, names, strict=True) if -1 in spec.shape}
+    if len(set(counts.values())) > 1:
+        raise InputError(f"Dynamic inputs need one shape range for each profile, but their counts differ: {counts}.")
+
+
+def _is_shape(shape: object, least: int) -> bool:
+    return isinstance(shape, list | tuple) and all(isinstance(size, int) and size >= least for size in shape)
+
+
+def _problem(spec: object) -> str | None:
+    if not isinstance(spec, InputTensorSpec):
+        return f"is a {type(spec).__name__}, not an InputTensorSpec"
+    if not isinstance(spec.dtype, torch.dtype):
+        return f"has the dtype {spec.dtype!r}, which is not a torch.dtype"
+    if not _is_shape(spec.shape, -1):
+        return f"has the shape {spec.shape!r}; a shape holds sizes, or -1 for a dynamic one"
+    if -1 in spec.shape and not spec.shape_ranges:
+        return f"has the dynamic shape {tuple(spec.shape)} but no shape_ranges"
+    for triple in spec.shape_ranges:
+        if not (isinstance(triple, list | tuple) and len(triple) == 3 and all(_is_shape(s, 0) for s in triple)):
+            return f"has the range {triple!r}; shape_ranges is a list of (min, opt, max) triples of shapes"
+        if any(len(shape) != len(spec.shape) for shape in triple):
+            return f"has rank {len(spec.shape)}, which its range {triple} does not"
+        for axis, (size, least, best, most) in enumerate(zip(spec.shape, *triple, strict=True)):
+            if not least <= best <= most:
+                return f"breaks min <= opt <= max at axis {axis} of its range {triple}"
+            if size != -1 and not least == most == size:
+                return f"fixes axis {axis} at {size}, but its range is {triple}; write -1 for a dynamic size"
+    return None
+
+
+def validate_call(specs: Sequence[InputTensorSpec], names: Sequence[str], tensors: Sequence[torch.Tensor]) -> None:
+    """Raises InputError unless `tensors` have the dtypes of `specs` and fit one of their profiles."""
+    for spec, name, tensor in zip(specs, names, tensors, strict=True):
+        if tensor.dtype != spec.dtype:
+            raise InputError(f"{name} is {tensor.dtype}, but must be {spec.dtype}.")
+    profiles = [[spec.range_in(profile) for spec in specs] for profile in range(count_profiles(specs) or 1)]
+    choose_profile(profiles, names, [tensor.shape for tensor in tensors])
+
+
+def choose_profile(profiles: Sequence[Sequence[ShapeRange]], names: Sequence[str], shapes: Sequence[Shape]) -> int:
+    """The first profile that holds `shapes`; raises InputError, saying what each allows, if none does."""
+    for index, ranges in enumerate(profiles):
+        if all(map(within, shapes, ranges)):
+            return index
+    misfits = [next(filter(None, map(_misfit, names, shapes, ranges))) for ranges in profiles]
+    if len(set(misfits)) == 1:
+        raise InputError(misfits[0])
+    raise InputError(
+        "The inputs fit no optimisation profile."
+        + "".join(f"\n  Profile {index}: {misfit}" for index, misfit in enumerate(misfits))
+    )
+
+
+def _misfit(name: str, shape: Shape, bounds: ShapeRange) -> str | None:
+    if len(shape) != len(bounds[0]):
+        return f"{name} has shape {tuple(shape)}, but must have rank {len(bounds[0])}."
+    for axis, (size, least, _, most) in enumerate(zip(shape, *bounds, strict=True)):
+        if not least <= size <= most:
+            allowed = f"{least}" if least == most else f"{least} to {most}"
+            return f"{name} has shape {tuple(shape)}, but its size at axis {axis} must be {allowed}."
+    return None

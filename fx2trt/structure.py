@@ -1,0 +1,180 @@
+"""Takes nested arguments and results apart into tensors, and puts them together again."""
+
+import dataclasses
+import enum
+import types
+from collections import OrderedDict, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from fx2trt.errors import InputError, UnsupportedError
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_PLAIN = (
+    *(type(None), bool, int, float, complex, str, bytes, range, slice, type(...), enum.Enum, np.generic),
+    *(torch.dtype, torch.device, torch.layout, torch.memory_format, np.ndarray, types.ModuleType),
+)
+
+
+@dataclass(frozen=True)
+class Slot:
+    """The place of a tensor or, with `is_number`, of a number that is known only at run time."""
+
+    path: str
+    is_number: bool = False
+
+
+@dataclass(frozen=True)
+class Constant:
+    """A value that is fixed when the model is traced."""
+
+    path: str
+    value: Any
+
+    def admits(self, value: Any) -> bool:
+        if type(value) is not type(self.value):
+            return False
+        if isinstance(value, np.ndarray):
+            return bool(np.array_equal(value, self.value))
+        return value is self.value or bool(value == self.value)
+
+
+@dataclass(frozen=True)
+class Attribute:
+    """The key of an object's attribute, as opposed to that of an item."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Container:
+    """A sequence, a mapping, or an object with attributes."""
+
+    path: str
+    type: type
+    children: dict[Any, "Structure"]
+
+
+Structure = Slot | Constant | Container
+
+
+def _parts(value: Any) -> dict[Any, Any] | None:
+    """What a container holds, by key; None for anything else."""
+    if isinstance(value, list | tuple):
+        return dict(enumerate(value))
+    if isinstance(value, _PLAIN) or callable(value):
+        return None
+    if isinstance(value, dict) and dataclasses.is_dataclass(value):
+        # Hugging Face's output classes hold each field twice, as an item and as an attribute.
+        return dict(value)
+    attributes = dict(getattr(value, "__dict__", {}))
+    if dataclasses.is_dataclass(value):
+        attributes.update({field.name: getattr(value, field.name) for field in dataclasses.fields(value)})
+    if isinstance(value, defaultdict):
+        attributes["default_factory"] = value.default_factory
+    parts: dict[Any, Any] = {Attribute(name): part for name, part in attributes.items()}
+    if isinstance(value, dict):
+        return {**value, **parts}
+    return parts if parts or hasattr(value, "__dict__") else None
+
+
+def _assemble(kind: Any, parts: dict[Any, Any]) -> Any:
+    if issubclass(kind, list | tuple):
+        return kind(*parts.values()) if hasattr(kind, "_fields") else kind(list(parts.values()))
+    if kind in (dict, OrderedDict) and not any(isinstance(key, Attribute) for key in parts):
+        return kind(parts)
+    if issubclass(kind, dict) and dataclasses.is_dataclass(kind):
+        return kind(**parts)  # type: ignore[operator]
+    value = kind.__new__(kind)
+    for key, part in parts.items():
+        if isinstance(key, Attribute):
+            object.__setattr__(value, key.name, part)
+        else:
+            value[key] = part
+    return value
+
+
+def flatten(value: Any, path: str, leaves: list[Any], _within: tuple[int, ...] = ()) -> Structure:
+    """Returns the structure of `value`, and appends its tensors and symbolic numbers to `leaves`."""
+    if isinstance(value, (torch.Tensor, *SYMBOLIC)):
+        leaves.append(value)
+        return Slot(path, is_number=not isinstance(value, torch.Tensor))
+    if id(value) in _within:
+        raise UnsupportedError(f"{path} contains itself, so it can't be taken apart into tensors.")
+    parts = _parts(value)
+    if parts is None:
+        if not (isinstance(value, _PLAIN) or callable(value)):
+            raise UnsupportedError(
+                f"{path} is a {type(value).__name__}, which can't be taken apart into tensors. "
+                "Use a tuple, list, dict or dataclass."
+            )
+        return Constant(path, value.copy() if isinstance(value, np.ndarray) else value)
+    children = {}
+    for key, part in parts.items():
+        step = f".{key.name}" if isinstance(key, Attribute) else f"[{key!r}]"
+        children[key] = flatten(part, path + step, leaves, (*_within, id(value)))
+    return Container(path, type(value), children)
+
+
+def rebuild(structure: Structure, leaves: Iterator[Any]) -> Any:
+    """The inverse of `flatten`. A number's slot takes a number, or a tensor that holds it."""
+    if isinstance(structure, Slot):
+        leaf = next(leaves)
+        return leaf.item() if structure.is_number and isinstance(leaf, torch.Tensor) else leaf
+    if isinstance(structure, Constant):
+        return structure.value
+    return _assemble(structure.type, {key: rebuild(child, leaves) for key, child in structure.children.items()})
+
+
+def collect(structure: Structure, value: Any, tensors: list[torch.Tensor]) -> None:
+    """Appends the tensors of `value` to `tensors`; raises InputError unless it has `structure`."""
+    if isinstance(structure, Slot):
+        if not isinstance(value, torch.Tensor):
+            raise InputError(f"{structure.path} must be a tensor, not {type(value).__name__}.")
+        tensors.append(value)
+    elif isinstance(structure, Constant):
+        if not structure.admits(value):
+            shown = "a tensor" if isinstance(value, torch.Tensor) else repr(value)
+            raise InputError(
+                f"{structure.path} was {structure.value!r} when the model was traced, and is {shown} now. "
+                "Only tensors can vary between calls: pass it as one, or lower the model again."
+            )
+    else:
+        if type(value) is not structure.type and {type(value), structure.type} != {list, tuple}:
+            raise InputError(f"{structure.path} must be a {structure.type.__name__}, not {type(value).__name__}.")
+        parts = _parts(value) or {}
+        if parts.keys() != structure.children.keys():
+            raise InputError(f"{structure.path} must hold {list(structure.children)}, but holds {list(parts)}.")
+        for key, child in structure.children.items():
+            collect(child, parts[key], tensors)
+
+
+def ends(structure: Structure) -> Iterator[Slot | Constant]:
+    """The slots and constants of `structure`, in order."""
+    if isinstance(structure, Container):
+        for child in structure.children.values():
+            yield from ends(child)
+    else:
+        yield structure
+
+
+def slots(structure: Structure) -> list[Slot]:
+    """The slots of `structure`, in the order of `flatten`."""
+    return [end for end in ends(structure) if isinstance(end, Slot)]
+
+
+def alike(first: Structure, second: Structure) -> bool:
+    """Whether two structures differ in nothing but tensors and run-time numbers."""
+    if isinstance(first, Container) and isinstance(second, Container):
+        return (
+            first.type is second.type
+            and first.children.keys() == second.children.keys()
+            and all(alike(child, second.children[key]) for key, child in first.children.items())
+        )
+    if isinstance(first, Constant) and isinstance(second, Constant):
+        return first.admits(second.value)
+    return first == second

@@ -1,0 +1,123 @@
+"""Holds a lowered model against eager PyTorch."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import fx
+
+from fx2trt.comparison import layout_difference, relative_error, scale_of
+from fx2trt.errors import AccuracyError
+from fx2trt.tracer import acc_ops
+from fx2trt.tracer.acc_module import AccModule
+from fx2trt.tracer.example import EagerRun, Example
+from fx2trt.tracer.graphs import outputs_of, random_outputs, with_values
+from fx2trt.tracer.origin import origin_of
+from fx2trt.tracer.registry import ACC_OPS
+
+_NOISE_TRIALS = 3
+_NOISE_ALLOWED = 8
+
+
+@dataclass(frozen=True)
+class Verifier:
+    """Compares flat outputs with what the example's model gives."""
+
+    example: Example
+    traced: AccModule
+    tolerance: float
+    scale: Callable[[torch.Tensor], float] = scale_of
+    """Gives the magnitude that an output's errors are relative to."""
+
+    def run_eagerly(self, tensors: Sequence[torch.Tensor]) -> EagerRun:
+        return self.example.run(tensors, copy_parameters=bool(self.traced.signature.state))
+
+    def verify(
+        self, tensors: Sequence[torch.Tensor], actual: Sequence[torch.Tensor], run: EagerRun | None = None
+    ) -> float:
+        """Returns the largest relative error of `actual`, the outputs for `tensors`, or raises AccuracyError."""
+        signature, graph = self.traced.signature, self.traced.graph
+        shapes = ", ".join(str(tuple(tensor.shape)) for tensor in tensors)
+        expected = (run or self.run_eagerly(tensors)).flat_outputs(signature)
+        if expected is None:
+            raise AccuracyError(f"On inputs of shapes {shapes}, the model's result is not structured as it was traced.")
+
+        worst = 0.0
+        for index, (ours, theirs, is_random) in enumerate(zip(actual, expected, random_outputs(graph), strict=True)):
+            problem = layout_difference(ours, theirs)
+            if not problem and not is_random:
+                error = self._error(tensors, index, ours, theirs)
+                worst = max(worst, error)
+                if error > self.tolerance:
+                    problem = _describe(ours, theirs, error, self.tolerance)
+            if problem:
+                raise AccuracyError(
+                    f"The lowered model disagrees with eager PyTorch on inputs of shapes {shapes}: "
+                    f"{signature.output_paths[index]} {problem}.{origin_of(outputs_of(graph)[index]).cite()}\n"
+                    "Check any converters of your own. If the model is just sensitive to rounding, pass "
+                    "tf32=False or a larger tolerance."
+                )
+        return worst
+
+    def _error(self, tensors: Sequence[torch.Tensor], index: int, ours: torch.Tensor, theirs: torch.Tensor) -> float:
+        error = relative_error(ours, theirs, self.scale(theirs) if theirs.is_floating_point() else None)
+        if error <= self.tolerance:
+            return error
+        if not theirs.is_floating_point():
+            return self._error_of_picks(tensors, index, ours, theirs)
+        # Where terms cancel, eager's own output is rounding noise, and so is its scale.
+        noise = max(scale_of(other - theirs) for other in self._nudged_outputs(tensors, index, theirs))
+        if noise * _NOISE_ALLOWED < scale_of(theirs):
+            return error
+        return relative_error(ours, theirs, _NOISE_ALLOWED * noise / self.tolerance)
+
+    def _nudged_outputs(
+        self, tensors: Sequence[torch.Tensor], index: int, same: torch.Tensor
+    ) -> Iterator[torch.Tensor]:
+        """Eager's output for inputs that are each off by about one rounding step."""
+        generator = torch.Generator().manual_seed(0)
+
+        def nudged(tensor: torch.Tensor) -> torch.Tensor:
+            if not tensor.is_floating_point():
+                return tensor
+            steps = torch.randint(-1, 2, tensor.shape, generator=generator).to(tensor)
+            return tensor * (1 + steps * torch.finfo(tensor.dtype).eps)
+
+        for _ in range(_NOISE_TRIALS):
+            outputs = self.run_eagerly([nudged(tensor) for tensor in tensors]).flat_outputs(self.traced.signature)
+            other = outputs[index] if outputs and outputs[index].shape == same.shape else same
+            # A jump, as at a rounding or a comparison, is not noise.
+            limit = _NOISE_ALLOWED**2 * torch.finfo(same.dtype).eps * max(map(_magnitude, tensors), default=0.0)
+            yield other if scale_of(other - same) <= limit else same
+
+    def _error_of_picks(
+        self, tensors: Sequence[torch.Tensor], index: int, ours: torch.Tensor, theirs: torch.Tensor
+    ) -> float:
+        """Indices may differ where the values that they pick are tied."""
+        node = outputs_of(self.traced.graph)[index]
+        source = node.kwargs["input"] if node.target is acc_ops.getitem else node
+        assert isinstance(source, fx.Node)
+        picks = ACC_OPS[source.target].picks if source.target in ACC_OPS else None
+        if picks is None:
+            return math.inf
+        interpreter = fx.Interpreter(self.traced, garbage_collect_values=False)
+        with torch.no_grad():
+            interpreter.run(*tensors, *self.traced.state)
+        kwargs = with_values(source.kwargs, interpreter.env.__getitem__)
+        try:
+            return relative_error(picks(ours.to(theirs.device), **kwargs), picks(theirs, **kwargs))
+        except (IndexError, RuntimeError):  # Our indices are out of range.
+            return math.inf
+
+
+def _magnitude(tensor: torch.Tensor) -> float:
+    return scale_of(tensor) if tensor.is_floating_point() else 0.0
+
+
+def _describe(ours: torch.Tensor, theirs: torch.Tensor, error: float, tolerance: float) -> str:
+    ours, theirs = ours.cpu().flatten(), theirs.cpu().flatten()
+    differs = (ours != theirs) & ~(ours.isnan() & theirs.isnan())
+    at = int(((ours.double() - theirs.double()).abs().nan_to_num(math.inf) + 1).where(differs, 0).argmax())
+    size = f"is off by {error:.2g} of its scale, where {tolerance:.2g} is allowed" if error < math.inf else "differs"
+    return f"{size}; item {at} is {ours[at].item()} instead of {theirs[at].item()}"

@@ -1,0 +1,69 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from fx2trt import trt
+from fx2trt.testing import assert_converts, assert_refuses, dynamic
+from fx2trt.tracer import acc_ops
+
+attend = F.scaled_dot_product_attention
+BATCH, QUERIES, KEYS = (1, 2, 3), (1, 3, 6), (1, 5, 7)
+
+
+def operands(dtype=torch.float32, heads=2, key_heads=2):
+    keys = dynamic(BATCH, key_heads, KEYS, 8, dtype=dtype)
+    return dynamic(BATCH, heads, QUERIES, 8, dtype=dtype), keys, keys
+
+
+def has_attention_layer(network):
+    definition = network.definition
+    return any(definition.get_layer(i).type == trt.LayerType.ATTENTION_INPUT for i in range(definition.num_layers))
+
+
+@pytest.mark.parametrize("options", [{}, {"is_causal": True}, {"scale": 0.9}], ids=str)
+def test_dynamic_lengths(options):
+    assert_converts(attend, *operands(), kwargs=options, ops={acc_ops.scaled_dot_product_attention})
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_types(dtype):
+    assert_converts(attend, *[torch.randn(2, 2, 5, 16, dtype=dtype)] * 3)
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.float32])
+def test_padding_mask(dtype):
+    assert_converts(attend, *operands(), dynamic(BATCH, 1, 1, KEYS, dtype=dtype))
+
+
+def test_grouped_queries():
+    assert_converts(attend, *operands(heads=4), kwargs={"enable_gqa": True})
+
+
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        [(3, 8), (5, 8), (5, 8)],
+        [(2, 3, 8), (2, 5, 8), (2, 5, 4)],
+        [(2, 2, 3, 8), (1, 1, 5, 8), (1, 1, 5, 8)],
+        [(2, 2, 2, 3, 8), (2, 2, 2, 5, 8), (2, 2, 2, 5, 8)],
+    ],
+    ids=str,
+)
+def test_other_ranks_and_broadcasts(shapes):
+    assert_converts(attend, *map(torch.randn, shapes))
+
+
+def test_a_row_that_sees_nothing_is_zero():
+    visible = torch.ones(3, 3, dtype=torch.bool).tril(-1)
+    for mask in (visible, torch.zeros(3, 3).masked_fill(~visible, -torch.inf)):
+        assert_converts(attend, *torch.randn(3, 1, 2, 3, 8), mask)
+
+
+def test_uses_the_attention_layer_and_does_without(networks):
+    assert_converts(attend, *torch.randn(3, 1, 2, 3, 8))
+    assert has_attention_layer(networks[0])
+    assert not has_attention_layer(networks[-1])
+
+
+def test_dropout_is_refused():
+    assert_refuses(attend, *torch.randn(3, 1, 2, 3, 8), kwargs={"dropout_p": 0.5}, match="dropout_p")

@@ -1,0 +1,90 @@
+"""Runs PyTorch's operator database through fx2trt: `python -m tests.op_db.sweep --help`."""
+
+import argparse
+import json
+import multiprocessing
+import os
+import re
+import sys
+from multiprocessing.connection import wait
+from pathlib import Path
+
+import torch
+
+from fx2trt import interpreter
+from tests.op_db.samples import DTYPES, MOST_SAMPLES, Outcome, lower_sample, operators, samples_of
+from tests.reference.modes import modes_of, proven_modes
+
+
+def _insist_on_proven_modes():
+    build_plan = interpreter.build_plan
+
+    def watched(network, *args, **kwargs):
+        plan = build_plan(network, *args, **kwargs)
+        if unproven := modes_of(network.definition) - proven_modes():
+            raise RuntimeError(f"no outside case proves the evaluator on {sorted(unproven)}")
+        return plan
+
+    interpreter.build_plan = watched
+
+
+def _work(name, dtypes, count, pipe):
+    pipe.send({dtype: [lower_sample(name, sample) for sample in samples_of(name, dtype, count)] for dtype in dtypes})
+
+
+def sweep(names, dtypes, count, jobs):
+    """Yields each operator's outcomes by dtype. Each has a process of its own, so a crash is its alone."""
+    context, waiting, running = multiprocessing.get_context("fork"), list(names), {}
+    while waiting or running:
+        while waiting and len(running) < jobs:
+            ours, theirs = context.Pipe(duplex=False)
+            name = waiting.pop(0)
+            running[ours] = name, context.Process(target=_work, args=(name, dtypes, count, theirs))
+            running[ours][1].start()
+            theirs.close()
+        for pipe in wait(running):
+            name, process = running.pop(pipe)
+            try:
+                outcomes = pipe.recv()
+            except EOFError:
+                outcomes = {dtypes[0]: [Outcome("error", "the process died")]}
+            process.join()
+            yield name, outcomes
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("pattern", nargs="?", default=".*", help="a regular expression for whole operator names")
+    parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=list(DTYPES))
+    parser.add_argument("--samples", type=int, default=MOST_SAMPLES, help="the most samples of each operator")
+    parser.add_argument("--jobs", type=int, default=os.cpu_count())
+    parser.add_argument("--json", type=Path, help="a file of outcomes to add to")
+    options = parser.parse_args()
+
+    torch.set_num_threads(1)
+    os.environ.setdefault("FX2TRT_TEST_DEVICE", "cpu")
+    _insist_on_proven_modes()
+    lower_sample("add", samples_of("add", "float32")[0])  # So that no process repeats the first call's imports.
+    names = [name for name in operators() if re.fullmatch(options.pattern, name)]
+    results = json.loads(options.json.read_text()) if options.json and options.json.exists() else {}
+    faults = 0
+    for name, by_dtype in sweep(names, options.dtypes, options.samples, options.jobs):
+        results.setdefault(name, {}).update(by_dtype)
+        if options.json:
+            options.json.write_text(json.dumps(results))
+        for dtype, outcomes in by_dtype.items():
+            for outcome in dict.fromkeys(outcomes):
+                if outcome.verdict != "right":
+                    which = [index for index, other in enumerate(outcomes) if other == outcome]
+                    print(f"{outcome.verdict} {name} {dtype} {which}: {outcome.reason[:400]}", flush=True)
+                    faults += len(which) * (outcome.verdict != "refused")
+
+    floats = [[verdict for verdict, _ in results[name].get("float32", ())] for name in names]
+    first, every = sum(verdicts[:1] == ["right"] for verdicts in floats), sum(set(v) == {"right"} for v in floats)
+    print(f"{len(names)} operators; in float32 {first} are right on the first sample and {every} on all.")
+    print(f"{faults} samples are wrong, or raise another error than UnsupportedError.")
+    return bool(faults)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,20 @@
+"""The ops of a traced graph: keyword-only functions that run in eager PyTorch.
+
+Each is declared beside the torch ops that it absorbs, in the file of its family.
+"""
+
+# ruff: noqa: F403
+from fx2trt.tracer.acc_ops.activations import *
+from fx2trt.tracer.acc_ops.arithmetic import *
+from fx2trt.tracer.acc_ops.attention import *
+from fx2trt.tracer.acc_ops.convolutions import *
+from fx2trt.tracer.acc_ops.creation import *
+from fx2trt.tracer.acc_ops.indexing import *
+from fx2trt.tracer.acc_ops.layout import *
+from fx2trt.tracer.acc_ops.logic import *
+from fx2trt.tracer.acc_ops.matrices import *
+from fx2trt.tracer.acc_ops.norms import *
+from fx2trt.tracer.acc_ops.pooling import *
+from fx2trt.tracer.acc_ops.reductions import *
+from fx2trt.tracer.acc_ops.sizes import *
+from fx2trt.tracer.acc_ops.unary import *

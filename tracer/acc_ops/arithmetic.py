@@ -1,0 +1,85 @@
+"""Arithmetic on two operands, each a tensor or a number."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fx2trt.tracer.registry import acc_op, aten, decomposes, prims
+
+
+@acc_op(prims.add)
+def add(*, input: Any, other: Any) -> Any:
+    return input + other
+
+
+@acc_op(prims.sub)
+def sub(*, input: Any, other: Any) -> Any:
+    return input - other
+
+
+@acc_op(aten.mul, prims.mul)
+def mul(*, input: Any, other: Any) -> Any:
+    return input * other
+
+
+@acc_op(aten.true_divide)
+def div(*, input: Any, other: Any) -> Any:
+    return input / other
+
+
+@acc_op(aten.floor_divide)
+def floor_div(*, input: Any, other: Any) -> Any:
+    return input // other
+
+
+@acc_op()
+def trunc_div(*, input: Any, other: Any) -> Any:
+    return torch.div(input, other, rounding_mode="trunc")
+
+
+@acc_op(aten.remainder)
+def remainder(*, input: Any, other: Any) -> Any:
+    return input % other
+
+
+@acc_op(aten.pow, prims.pow, renamed={"other": "exponent"})
+def pow(*, input: Any, exponent: Any) -> Any:
+    return input**exponent
+
+
+@acc_op(aten.maximum, aten.max.other, prims.maximum)
+def maximum(*, input: Any, other: Any) -> Any:
+    return torch.maximum(input, other) if isinstance(input, Tensor) else torch.sym_max(input, other)
+
+
+@acc_op(aten.minimum, aten.min.other, prims.minimum)
+def minimum(*, input: Any, other: Any) -> Any:
+    return torch.minimum(input, other) if isinstance(input, Tensor) else torch.sym_min(input, other)
+
+
+def _scaled(operand: Any, alpha: Any, partner: Any) -> Any:
+    if isinstance(alpha, int | float) and alpha == 1:
+        return operand
+    # The product must already have the result's type: an int32 may be added to an int64.
+    return (operand.to(torch.result_type(partner, operand)) if isinstance(operand, Tensor) else operand) * alpha
+
+
+@decomposes(aten.add.Tensor, aten.add.Scalar)
+def _add(input: Tensor, other: Any, alpha: Any) -> Any:
+    return add(input=input, other=_scaled(other, alpha, input))
+
+
+@decomposes(aten.sub.Tensor, aten.sub.Scalar)
+def _sub(input: Tensor, other: Any, alpha: Any) -> Any:
+    return sub(input=input, other=_scaled(other, alpha, input))
+
+
+@decomposes(aten.rsub.Tensor, aten.rsub.Scalar)
+def _rsub(input: Tensor, other: Any, alpha: Any) -> Any:
+    return sub(input=other, other=_scaled(input, alpha, other))
+
+
+@decomposes(aten.div.Tensor, aten.div.Scalar, aten.div.Tensor_mode, aten.div.Scalar_mode)
+def _div(input: Tensor, other: Any, rounding_mode: str | None = None) -> Any:
+    return {None: div, "floor": floor_div, "trunc": trunc_div}[rounding_mode](input=input, other=other)

@@ -1,0 +1,51 @@
+"""Ops that make tensors, or change their type. An engine has one device, so it passes over `device`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fx2trt.tracer.acc_utils import TensorMetadata, build_raw_tensor_meta
+from fx2trt.tracer.registry import acc_op, aten, decomposes, prims
+
+Device = torch.device | None
+
+
+@acc_op()
+def to_dtype(*, input: Tensor, acc_out_ty: TensorMetadata | None = None, device: Device = None) -> Tensor:
+    return input.to(device=device, dtype=acc_out_ty.dtype if acc_out_ty else None)
+
+
+@decomposes(aten._to_copy, aten.to.dtype_layout, prims.convert_element_type)
+def _convert(input: Tensor, dtype: torch.dtype | None = None, device: Device = None, copy: bool = False) -> Tensor:
+    device = None if device == input.device else device
+    if dtype in (None, input.dtype) and device is None:
+        return input
+    return to_dtype(input=input, acc_out_ty=build_raw_tensor_meta(dtype=dtype or input.dtype), device=device)
+
+
+@decomposes(aten.to.dtype)
+def _to_dtype(input: Tensor, dtype: torch.dtype, *how_to_copy: Any) -> Tensor:
+    return _convert(input, dtype)
+
+
+@decomposes(aten.to.device)
+def _to_device(input: Tensor, device: Device, dtype: torch.dtype, *how_to_copy: Any) -> Tensor:
+    return _convert(input, dtype, device)
+
+
+@acc_op(aten.full.default)
+def full(*, size: Sequence[int], fill_value: Any, dtype: torch.dtype | None = None, device: Device = None) -> Tensor:
+    return torch.full(size, fill_value, dtype=dtype, device=device)
+
+
+@acc_op()
+def arange(*, start: Any, end: Any, step: Any, dtype: torch.dtype | None = None, device: Device = None) -> Tensor:
+    return torch.arange(start, end, step, dtype=dtype, device=device)
+
+
+@decomposes(aten.arange)
+def _arange(*bounds: Any, dtype: torch.dtype | None, device: Device) -> Tensor:
+    start, end, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+    return arange(start=start, end=end, step=step, dtype=dtype, device=device)

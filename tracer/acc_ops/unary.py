@@ -1,0 +1,43 @@
+"""Functions of one tensor, element by element."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fx2trt.tracer.registry import acc_op, aten, prims
+
+
+def _unary(name: str) -> Callable[..., Tensor]:
+    """The acc_op that absorbs and means torch's function `name`."""
+    function: Callable[[Tensor], Tensor] = getattr(torch, name)
+
+    def body(*, input: Tensor) -> Tensor:
+        return function(input)
+
+    body.__name__ = body.__qualname__ = name
+    spellings: list[Any] = [getattr(space, name) for space in (aten, prims) if hasattr(space, name)]
+    return acc_op(*spellings)(body)
+
+
+abs = _unary("abs")
+acos = _unary("acos")
+asin = _unary("asin")
+atan = _unary("atan")
+ceil = _unary("ceil")
+cos = _unary("cos")
+cosh = _unary("cosh")
+erf = _unary("erf")
+exp = _unary("exp")
+floor = _unary("floor")
+log = _unary("log")
+neg = _unary("neg")
+reciprocal = _unary("reciprocal")
+sigmoid = _unary("sigmoid")
+sign = _unary("sign")
+sin = _unary("sin")
+sinh = _unary("sinh")
+sqrt = _unary("sqrt")
+tan = _unary("tan")
+tanh = _unary("tanh")

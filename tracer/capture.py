@@ -1,0 +1,147 @@
+"""Runs torch.export on an example, with the dimensions dynamic that the specs name."""
+
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.export import Dim, ExportedProgram
+
+from fx2trt.errors import Fx2TrtError, UnsupportedError
+from fx2trt.specs import InputTensorSpec, Shape, count_profiles
+from fx2trt.structure import Structure
+from fx2trt.tracer import origin
+from fx2trt.tracer.example import Example, borrowed
+from fx2trt.tracer.interception import Interceptor, OpaqueCall, serving
+from fx2trt.tracer.torch_internals import expression_of
+
+MODEL_PREFIX = "model."
+"""What the exported program puts before the names of the model's own modules and tensors."""
+
+_NUMBER_DTYPES = {torch.SymInt: torch.int64, torch.SymFloat: torch.float32, torch.SymBool: torch.bool}
+
+
+@dataclass(frozen=True)
+class Captured:
+    program: ExportedProgram
+    result: Structure
+    opaque_calls: list[OpaqueCall]
+    is_functional: bool = False
+
+    def functionalized(self) -> "Captured":
+        """The same model without in-place ops or autocast regions. It costs another trace."""
+        with serving(self.opaque_calls), _explaining_failure():
+            return Captured(self.program.run_decompositions({}), self.result, self.opaque_calls, True)
+
+
+class _FlatModel(nn.Module):
+    """Shows export plain tensors only, whatever the model takes and returns."""
+
+    def __init__(self, example: Example, leaf_modules: Collection[type], report: Callable[[Structure], None]) -> None:
+        super().__init__()
+        self.model = example.model
+        self.example = example
+        self.leaf_modules = leaf_modules
+        # Export restores the attributes of modules, so the result is handed out through a function.
+        self.report = report
+
+    def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        if self.example.program is not None:
+            _hold_to_program(self.example.program, tensors)
+        with Interceptor(self.model, self.leaf_modules).installed():
+            result, leaves = self.example.call(tensors)
+        self.report(result)
+        return tuple(
+            leaf if isinstance(leaf, torch.Tensor) else torch.full((), leaf, dtype=_NUMBER_DTYPES[type(leaf)])
+            for leaf in leaves
+        )
+
+
+def capture(example: Example, specs: Sequence[InputTensorSpec], leaf_modules: Collection[type] = ()) -> Captured:
+    """Exports the example, in eval mode; raises UnsupportedError with the line at which that fails."""
+    if any(map(torch.is_autocast_enabled, ("cpu", "cuda"))):
+        raise UnsupportedError("A model can't be captured inside torch.autocast. Enter it in `forward` instead.")
+    first_error = None
+    for shapes in _shapes_to_trace(example, specs):
+        try:
+            return _export(example, specs, shapes, leaf_modules)
+        except UnsupportedError as error:
+            first_error = first_error or error
+    assert first_error is not None
+    raise first_error
+
+
+def _shapes_to_trace(example: Example, specs: Sequence[InputTensorSpec]) -> Iterator[list[Shape]]:
+    """The example's shapes, with dynamic sizes raised to 2, since export takes 0 and 1 for constants."""
+    shapes: list[Shape] = [tuple(tensor.shape) for tensor in example.tensors]
+    raised = _raised(shapes, specs)
+    yield raised
+    if raised != shapes:
+        # Raising sizes one by one can break a relation among them, which the largest shapes keep.
+        for profile in range(count_profiles(specs)):
+            yield _raised([spec.range_in(profile)[2] for spec in specs], specs)
+
+
+def _raised(shapes: Sequence[Shape], specs: Sequence[InputTensorSpec]) -> list[Shape]:
+    return [
+        tuple(max(size, 2) if _varies(spec, axis) else size for axis, size in enumerate(shape))
+        for shape, spec in zip(shapes, specs, strict=True)
+    ]
+
+
+def _varies(spec: InputTensorSpec, axis: int) -> bool:
+    return len({shape[axis] for triple in spec.shape_ranges for shape in triple}) > 1
+
+
+def _export(
+    example: Example,
+    specs: Sequence[InputTensorSpec],
+    shapes: Sequence[Shape],
+    leaf_modules: Collection[type],
+) -> Captured:
+    # Fresh tensors: export ties inputs that share memory, and it never reads their data.
+    tensors = tuple(tensor.new_empty(tuple(shape)) for tensor, shape in zip(example.tensors, shapes, strict=True))
+    dynamic = tuple({axis: Dim.AUTO for axis in range(len(spec.shape)) if _varies(spec, axis)} for spec in specs)
+    results: list[Structure] = []
+    flat = _FlatModel(example, leaf_modules, results.append)
+    calls: list[OpaqueCall] = []
+    with borrowed(example.model), torch.no_grad(), serving(calls), _explaining_failure():
+        program = torch.export.export(flat, tensors, dynamic_shapes=(dynamic,) if any(dynamic) else None, strict=False)
+    return Captured(program, results[-1], calls)
+
+
+def _hold_to_program(program: ExportedProgram, tensors: Sequence[torch.Tensor]) -> None:
+    """Passes on an ExportedProgram's own limits on sizes, which it does not check on symbolic ones."""
+    user_inputs = set(program.graph_signature.user_inputs)
+    traced = [node.meta.get("val") for node in program.graph.find_nodes(op="placeholder") if node.name in user_inputs]
+    seen: dict[Any, Any] = {}
+    for old, new in zip((value for value in traced if isinstance(value, torch.Tensor)), tensors, strict=False):
+        for old_size, size in zip(old.shape, new.shape, strict=False):
+            expression = expression_of(old_size)
+            fits = size == (int(expression) if expression.is_number else seen.setdefault(expression, size))
+            if bounds := program.range_constraints.get(expression):
+                fits = fits and (bounds.lower <= 2 or size >= int(bounds.lower))
+                fits = fits and (not bounds.upper.is_Integer or size <= int(bounds.upper))
+            if not fits:
+                raise UnsupportedError(
+                    f"The ExportedProgram takes an input of shape {tuple(old.shape)}, which these sizes "
+                    "don't fit. Export it again, with dynamic_shapes that cover them."
+                )
+
+
+@contextlib.contextmanager
+def _explaining_failure() -> Iterator[None]:
+    try:
+        yield
+    except Fx2TrtError as error:
+        raise type(error)(f"{error}{origin.origin_of_error(error).cite()}") from error
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0]
+        if "DataDependent" in type(error).__name__:
+            reason = "its Python code depends on the values in a tensor. Write the choice with torch.where instead"
+        raise UnsupportedError(
+            f"torch.export can't capture the model: {reason} ({type(error).__name__})."
+            f"{origin.origin_of_error(error).cite()}"
+        ) from error

@@ -1,0 +1,7 @@
+"""Rules for the torch ops that have no acc_op of their own. Importing this package registers them."""
+
+import importlib
+import pkgutil
+
+for _family in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_family.name}")

@@ -1,0 +1,27 @@
+"""Ops that give back their argument's values. Aliasing is the recorder's concern, not a rule's."""
+
+from typing import Any
+
+from torch import Tensor
+
+from fx2trt.tracer.registry import NoRule, aten, decomposes, prims
+
+
+@decomposes(
+    *(aten.alias, aten.alias_copy, aten.clone, aten.detach, aten.detach_copy, aten.lift_fresh),
+    *(aten.lift_fresh_copy, aten.positive, prims.clone, prims.view_of),
+)
+def identity(input: Tensor) -> Tensor:
+    return input
+
+
+@decomposes(aten.dropout, aten.feature_dropout, aten.alpha_dropout, aten.feature_alpha_dropout)
+def dropout(input: Tensor, p: float, train: bool) -> Tensor:
+    if train and p > 0:
+        raise NoRule("dropout is asked for with training=True, even in eval mode; pass training=self.training")
+    return input
+
+
+@decomposes(aten.copy.default)
+def copy(input: Tensor, src: Tensor, non_blocking: Any) -> Tensor:
+    return src.to(input.device, input.dtype).expand(input.shape)

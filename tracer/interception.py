@@ -1,0 +1,216 @@
+"""Keeps chosen calls whole while torch.export inlines all else, by hiding each in an opaque op."""
+
+import contextlib
+import functools
+import inspect
+import itertools
+import traceback
+import types
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from fx2trt import structure
+from fx2trt.errors import UnsupportedError
+from fx2trt.structure import Structure
+from fx2trt.tracer.mappings import MAPPINGS, whole_targets
+from fx2trt.tracer.origin import REDIRECT_FILE, origin_in_frames
+from fx2trt.tracer.registry import ACC_OPS, Function, acc_op_listener
+from fx2trt.tracer.torch_internals import as_overloads, graph_being_traced, unset_fake_temporarily, version_of
+
+ORIGIN_KEY = "fx2trt_origin"
+
+
+@dataclass
+class OpaqueCall:
+    """One intercepted call. Its tensors and run-time sizes are the opaque op's arguments."""
+
+    target: Any
+    """An acc_op, or the function, method name or module that the node is to call."""
+    function: Function
+    arguments: Structure
+    result: Structure | None = None
+
+    def rebuild_arguments(self, tensors: Sequence[Any], sizes: Sequence[Any]) -> tuple[Any, Any]:
+        sources = {False: iter(tensors), True: iter(sizes)}
+        leaves = (next(sources[slot.is_number]) for slot in structure.slots(self.arguments))
+        args, kwargs = structure.rebuild(self.arguments, leaves)
+        return args, kwargs
+
+    @property
+    def name(self) -> str:
+        return self.target if isinstance(self.target, str) else getattr(self.target, "__name__", repr(self.target))
+
+
+_calls: ContextVar[list[OpaqueCall]] = ContextVar("calls")
+_interceptor: ContextVar["Interceptor | None"] = ContextVar("interceptor", default=None)
+
+
+@contextlib.contextmanager
+def _set(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
+def serving(calls: list[OpaqueCall]) -> contextlib.AbstractContextManager[None]:
+    """Lets opaque ops find `calls`. It must surround whatever traces them."""
+    return _set(_calls, calls)
+
+
+def _run(tensors: list[torch.Tensor], sizes: list[int], index: int) -> list[torch.Tensor]:
+    call = _calls.get()[index]
+    with _set(_interceptor, None), _set(acc_op_listener, None):
+        args, kwargs = call.rebuild_arguments(tensors, sizes)
+        versions = [version_of(tensor) for tensor in tensors if not tensor.is_inference()]
+        results: list[Any] = []
+        call.result = structure.flatten(call.function(*args, **kwargs), "result", results)
+    if versions != [version_of(tensor) for tensor in tensors if not tensor.is_inference()]:
+        raise UnsupportedError(f"{call.name} writes to its argument, so it can't be kept as one node.")
+    if not results or not all(isinstance(result, torch.Tensor) for result in results):
+        raise UnsupportedError(f"{call.name} can be kept as one node only if it returns tensors.")
+    return [result.clone() for result in results]
+
+
+_opaque = torch.library.custom_op("fx2trt::opaque", _run, mutates_args=())
+
+
+@_opaque.register_fake
+def _opaque_shapes(tensors: list[torch.Tensor], sizes: list[int], index: int) -> list[torch.Tensor]:
+    try:
+        return _run(tensors, sizes, index)
+    except UnsupportedError:
+        raise
+    except Exception as error:
+        # Code that needs real data, numpy for one, can still show its shapes if they are static.
+        if sizes or not all(isinstance(size, int) for tensor in tensors for size in tensor.shape):
+            raise UnsupportedError(
+                f"{_calls.get()[index].name} can't run on tensors without data ({error}), so its output "
+                "shapes are unknown for dynamic inputs. Make it a torch.library custom op with a fake kernel."
+            ) from error
+    with unset_fake_temporarily():
+        results = _run([torch.ones(t.shape, dtype=t.dtype, device=t.device) for t in tensors], sizes, index)
+    return [torch.empty(result.shape, dtype=result.dtype, device=result.device) for result in results]
+
+
+OPAQUE_OP = as_overloads(_opaque)[0]
+
+
+class Interceptor(TorchFunctionMode):
+    """Active while the model runs under torch.export. It also marks each op with its source line."""
+
+    def __init__(self, model: nn.Module, leaf_modules: Collection[type]) -> None:
+        super().__init__()
+        self._model = model
+        self._targets = {*MAPPINGS, *whole_targets(), *leaf_modules}
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        """Starts intercepting. The model must be `borrowed`, which takes the new `forward`s off again."""
+        for module in self._model.modules():
+            if type(module) in self._targets:
+                forward = functools.partial(self._call, type(module), module.forward, module)
+                vars(module)["forward"] = forward
+        with contextlib.ExitStack() as stack:
+            for target in self._targets:
+                if isinstance(target, types.FunctionType):
+                    stack.enter_context(_redirected(target, functools.partial(self._call, target)))
+            stack.enter_context(_set(_interceptor, self))
+            stack.enter_context(_set(acc_op_listener, self._call_acc_op))
+            stack.enter_context(self)
+            yield
+
+    def __torch_function__(
+        self, func: Function, types: object, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        name = getattr(func, "__name__", "")
+        is_method = name in self._targets and getattr(torch.Tensor, name) is func
+        if is_method or (func in self._targets and _is_builtin(func)):
+            return self._call(name if is_method else func, func, None, *args, **(kwargs or {}))
+        result = func(*args, **(kwargs or {}))
+        _mark_new_nodes()
+        return result
+
+    def _call(self, target: Any, function: Function, module: nn.Module | None, /, *args: Any, **kwargs: Any) -> Any:
+        if _interceptor.get() is not self:  # Another thread, or the inside of an opaque call.
+            return function(*args, **kwargs)
+        if target in MAPPINGS:
+            mapping = MAPPINGS[target]
+            return _hide(mapping.op, mapping.op, (), mapping.keywords(args, kwargs, module))
+        return _hide(target if module is None else module, function, args, kwargs)
+
+    def _call_acc_op(self, op: Function, kwargs: dict[str, Any]) -> Any:
+        return ACC_OPS[op].body(**kwargs) if ACC_OPS[op].is_builtin else _hide(op, op, (), kwargs)
+
+
+def _is_builtin(function: object) -> bool:
+    """Python functions are redirected instead, and torch ops are single nodes already."""
+    return not isinstance(function, types.FunctionType) and not as_overloads(function)
+
+
+def _mark_new_nodes() -> None:
+    """Export's own stack traces leave out every function that is not called `forward`."""
+    graph = graph_being_traced()
+    fresh = (
+        list(itertools.takewhile(lambda node: ORIGIN_KEY not in node.meta.get("custom", ()), reversed(graph.nodes)))
+        if graph
+        else []
+    )
+    if fresh:
+        origin = origin_in_frames(traceback.walk_stack(inspect.currentframe()))
+        for node in fresh:
+            node.meta["custom"] = {**node.meta.get("custom", {}), ORIGIN_KEY: origin}
+
+
+def _hide(target: Any, function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    leaves: list[Any] = []
+    call = OpaqueCall(target, function, structure.flatten((args, kwargs), "arguments", leaves))
+    tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+    sizes = [leaf for leaf in leaves if isinstance(leaf, torch.SymInt)]
+    if not tensors or len(tensors) + len(sizes) < len(leaves):
+        raise UnsupportedError(
+            f"{call.name} can be kept as one node only if it takes a tensor, and no float or bool "
+            "that is computed from a dynamic size."
+        )
+    calls = _calls.get()
+    calls.append(call)
+    results = OPAQUE_OP(tensors, sizes, len(calls) - 1)
+    _mark_new_nodes()
+    assert call.result is not None
+    return structure.rebuild(call.result, iter(results))
+
+
+@contextlib.contextmanager
+def _redirected(function: types.FunctionType, handler: Callable[..., Any]) -> Iterator[None]:
+    """Sends calls of `function` to `handler(a copy of it, None, *args, **kwargs)`.
+
+    Swapping the function's code reaches every reference to it, which patching a name would not.
+    """
+    code = function.__code__
+    copy = types.FunctionType(code, function.__globals__, None, function.__defaults__, function.__closure__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    # The new code needs as many free variables as the function has cells.
+    cells = "".join(f"cell{index}, " for index in range(len(code.co_freevars)))
+    source = (
+        f"def outer({cells}):\n"
+        f"    def inner(*args, **kwargs):\n"
+        f"        handler, unused = 'handler', lambda: ({cells})\n"
+        f"        return handler(*args, **kwargs)\n"
+        f"    return inner"
+    )
+    scope: dict[str, Any] = {}
+    exec(compile(source, REDIRECT_FILE, "exec"), scope)
+    inner = scope["outer"](*code.co_freevars).__code__
+    bound = functools.partial(handler, copy, None)
+    function.__code__ = inner.replace(co_consts=tuple(bound if c == "handler" else c for c in inner.co_consts))
+    try:
+        yield
+    finally:
+        function.__code__ = code

@@ -1,0 +1,124 @@
+"""Users' mappings from functions, methods and module classes to acc_ops."""
+
+import inspect
+import types
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+from torch import nn
+
+from fx2trt.errors import InputError, UnsupportedError
+from fx2trt.tracer.registry import ACC_OPS, Function, register_acc_op
+from fx2trt.tracer.torch_internals import as_overloads
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_ALIASES = {"input": ("x", "a", "x1", "self"), "dim": ("axis",), "keepdim": ("keepdims",), "other": ("x2",)}
+
+
+@dataclass(frozen=True)
+class _Replacement:
+    sources: tuple[str, ...]
+    keyword: str
+    is_optional: bool
+
+
+@dataclass(frozen=True)
+class OpMapping:
+    """Turns the arguments of a call into the keywords of `op`."""
+
+    op: Function
+    replacements: tuple[_Replacement, ...]
+
+    def keywords(self, args: Sequence[Any], kwargs: Mapping[str, Any], module: nn.Module | None) -> dict[str, Any]:
+        """What the call does not give is taken from `module`'s attributes, then from the op's defaults."""
+        rest, named = list(args), dict(kwargs)
+        keywords: dict[str, Any] = {}
+        for replacement in self.replacements:
+            keyword, sources = replacement.keyword, replacement.sources
+            if sources == ("*",):
+                is_packed = len(rest) == 1 and isinstance(rest[0], list | tuple)
+                keywords[keyword], rest = tuple(rest[0] if is_packed else rest), []
+            elif rest:
+                keywords[keyword] = rest.pop(0)
+            elif name := next((name for name in sources if name in named), None):
+                keywords[keyword] = named.pop(name)
+            elif name := next((name for name in sources if hasattr(module, name)), None):
+                keywords[keyword] = getattr(module, name)
+            elif inspect.signature(self.op).parameters[keyword].default is inspect.Parameter.empty:
+                if not replacement.is_optional:
+                    raise UnsupportedError(f"A call mapped to {self.op.__name__} gives no value for {keyword!r}.")
+                keywords[keyword] = None
+        if rest or named:
+            extra = ", ".join([*(f"argument {len(args) - len(rest) + i}" for i in range(len(rest))), *named])
+            raise UnsupportedError(f"The mapping to {self.op.__name__} has no keyword for the call's {extra}.")
+        return keywords
+
+
+MAPPINGS: dict[Any, OpMapping] = {}
+"""By function, method name, module class or torch op. The latest registration wins."""
+KEPT_WHOLE: list[Collection[Any]] = []
+"""Live collections of further targets whose calls stay single nodes: those that have a converter."""
+
+
+def whole_targets() -> Iterator[Any]:
+    return (target for targets in KEPT_WHOLE for target in targets if target not in ACC_OPS)
+
+
+def is_module_class(target: object) -> bool:
+    return isinstance(target, type) and issubclass(target, nn.Module)
+
+
+def require_interceptable(target: Any) -> None:
+    """Raises unless every call of `target` can be noticed while a model is captured."""
+    if isinstance(target, str):
+        if target.startswith("__") or not callable(getattr(torch.Tensor, target, None)):
+            raise InputError(f"{target!r} is not a named method of torch.Tensor, such as 'add'.")
+    elif not (
+        isinstance(target, types.FunctionType)
+        or is_module_class(target)
+        or as_overloads(target)
+        or any(target in functions for functions in torch.overrides.get_overridable_functions().values())
+    ):
+        raise UnsupportedError(
+            f"Calls of {target!r} can't be intercepted. Name a Python function that wraps it, a torch "
+            "function or op, a method of Tensor, or an nn.Module class."
+        )
+
+
+def register_acc_op_mapping(
+    op_and_target: tuple[str, Any], arg_replacement_tuples: Sequence[tuple[Any, ...]] | None = None
+) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """Makes each call of a target one node of the decorated acc_op.
+
+    `op_and_target` is `("call_function", function)`, `("call_method", "name")` or
+    `("call_module", cls)`. `arg_replacement_tuples` lists the call's parameters in order, each as
+    `(its name or names, the acc_op's keyword[, whether it is optional])`, where the name `"*"`
+    gathers the remaining ones. By default they are the acc_op's own.
+    """
+    kind, target = op_and_target
+    fitting = (
+        "call_method" if isinstance(target, str) else "call_module" if is_module_class(target) else "call_function"
+    )
+    if kind != fitting:
+        raise InputError(f"{target!r} is mapped with {fitting!r}, not {kind!r}.")
+    require_interceptable(target)
+
+    def register(function: Callable[P, R]) -> Callable[P, R]:
+        op = register_acc_op(function)
+        keywords = inspect.signature(op).parameters
+        replacements = []
+        for names, keyword, *optional in arg_replacement_tuples or [(name, name) for name in keywords]:
+            if keyword not in keywords:
+                raise InputError(f"{op.__name__} has no keyword {keyword!r}.")
+            sources = (names,) if isinstance(names, str) else tuple(names)
+            aliases = tuple(alias for name in sources for alias in _ALIASES.get(name, ()))
+            replacements.append(_Replacement(sources + aliases, keyword, any(optional)))
+        for key in as_overloads(target) or [target]:
+            MAPPINGS[key] = OpMapping(op, tuple(replacements))
+        return op
+
+    return register

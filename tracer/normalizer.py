@@ -1,0 +1,205 @@
+"""Replays an exported program into a recorder, which makes acc_ops of it."""
+
+import operator
+import re
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from keyword import iskeyword
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+from torch.export.graph_signature import InputKind, OutputKind
+
+from fx2trt import structure
+from fx2trt.errors import Fx2TrtWarning, UnsupportedError
+from fx2trt.signature import Parameters, Signature
+from fx2trt.tracer import acc_ops
+from fx2trt.tracer.capture import MODEL_PREFIX, Captured
+from fx2trt.tracer.graphs import attribute_of, inputs_of, with_values
+from fx2trt.tracer.interception import OPAQUE_OP, ORIGIN_KEY
+from fx2trt.tracer.origin import Origin, origin_of
+from fx2trt.tracer.recorder import Recorder, needs_node
+from fx2trt.tracer.registry import NeedsFunctionalization, NoRule, aten
+from fx2trt.tracer.sizes import Ranges
+from fx2trt.tracer.torch_internals import (
+    FakeTensorMode,
+    HigherOrderOperator,
+    OpOverload,
+    expression_of,
+    schema_of,
+    statically_known_true,
+)
+
+# For each region that can simply be inlined, the position of its subgraph among the arguments.
+_REGIONS = {"wrap_with_set_grad_enabled": 1, "wrap_with_autocast": 4}
+_WITHOUT_MEANING = ("aten::_assert_tensor_metadata", "aten::sym_constrain_range", "profiler::")
+_DATA_ASSERTIONS = ("aten::_assert_async", "aten::_linalg_check_errors")
+
+
+@dataclass(frozen=True)
+class Normalized:
+    recorder: Recorder
+    signature: Signature
+    state: list[torch.Tensor]
+    """The first values of the buffers that the model changes."""
+
+
+def user_inputs(captured: Captured) -> list[torch.Tensor]:
+    """The fake tensors that the program was traced on."""
+    names = set(captured.program.graph_signature.user_inputs)
+    return [node.meta["val"] for node in inputs_of(captured.program.graph) if node.name in names]
+
+
+def fake_mode_of(captured: Captured) -> FakeTensorMode:
+    for node in captured.program.graph.nodes:
+        if mode := getattr(node.meta.get("val"), "fake_mode", None):
+            assert isinstance(mode, FakeTensorMode)
+            return mode
+    raise UnsupportedError("The model neither takes nor returns a tensor, so there is nothing to lower.")
+
+
+def normalize(captured: Captured, parameters: Parameters, ranges: Ranges) -> Normalized:
+    """The acc_ops of `captured`. It is functionalised only where a write shows the need."""
+    try:
+        return _Replay(captured, ranges).run(parameters)
+    except NeedsFunctionalization:
+        pass
+    try:
+        return _Replay(captured.functionalized(), ranges).run(parameters)
+    except NeedsFunctionalization as error:
+        raise UnsupportedError(f"An in-place op can't be lowered: {error}.") from error
+
+
+class _Replay:
+    def __init__(self, captured: Captured, ranges: Ranges) -> None:
+        self._captured = captured
+        self._fake_mode = fake_mode_of(captured)
+        self._recorder = Recorder(self._fake_mode, ranges)
+
+    def run(self, parameters: Parameters) -> Normalized:
+        program, recorder = self._captured.program, self._recorder
+        tensors = {**program.state_dict, **program.constants}
+        specs = program.graph_signature
+        fakes: dict[str, Any] = {node.name: node.meta.get("val") for node in inputs_of(program.graph)}
+        written = {spec.target for spec in specs.output_specs if spec.kind is not OutputKind.USER_OUTPUT}
+        inputs = [spec for spec in specs.input_specs if spec.kind is InputKind.USER_INPUT]
+        state = [spec for spec in specs.input_specs if spec.target and spec.target in written]
+        state_names = tuple(str(spec.target).removeprefix(MODEL_PREFIX) for spec in state)
+
+        for spec, name in zip(inputs + state, _identifiers([*parameters.paths, *state_names]), strict=True):
+            recorder.add_input(name, fakes[spec.arg.name])
+        for spec in specs.input_specs:
+            if spec.kind is not InputKind.USER_INPUT and spec not in state:
+                value = tensors.get(spec.target or "")
+                if not isinstance(value, torch.Tensor):
+                    raise UnsupportedError(f"The model uses {spec.target or 'an op with side effects'}, not a tensor.")
+                recorder.add_constant(str(spec.target).removeprefix(MODEL_PREFIX), value, fakes[spec.arg.name])
+
+        # In inference mode, composite ops such as linear reach the recorder undecomposed.
+        with torch.inference_mode(), self._fake_mode:
+            values = self._replay(program.graph, list(fakes.values()))
+            positions = {spec.target or spec.arg.name: index for index, spec in enumerate(inputs + state)}
+            paired = list(zip(specs.output_specs, values, strict=True))
+            results = [value for spec, value in paired if spec.kind is OutputKind.USER_OUTPUT]
+            writes = {positions[spec.target]: value for spec, value in paired if spec.target}
+            outputs = self._argument((*results, *writes.values()))
+        if not outputs:
+            raise UnsupportedError("The model returns no tensor, so there is nothing to lower.")
+        recorder.graph.output(outputs[0] if len(outputs) == 1 else outputs)
+        signature = Signature(parameters, self._captured.result, state_names, tuple(writes))
+        return Normalized(recorder, signature, [tensors[str(spec.target)].detach().clone() for spec in state])
+
+    def _replay(self, graph: fx.Graph, inputs: Sequence[Any]) -> Any:
+        values: dict[fx.Node, Any] = dict(zip(inputs_of(graph), inputs, strict=True))
+        for node in graph.nodes:
+            if node.op == "get_attr":
+                values[node] = attribute_of(node)
+            elif node.op == "call_function":
+                self._recorder.origin = _origin(node)
+                values[node] = self._call(node, *with_values((node.args, node.kwargs), values.__getitem__))
+        return with_values(graph.output_node().args[0], values.__getitem__)
+
+    def _call(self, node: fx.Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        op, recorder = node.target, self._recorder
+        expected: Any = node.meta.get("val")
+        if op is operator.getitem:
+            return args[0][args[1]]
+        if isinstance(op, HigherOrderOperator):
+            return self._inline(op.name(), args)
+        if op is OPAQUE_OP:
+            call = self._captured.opaque_calls[args[2]]
+            assert call.result is not None
+            call_args, call_kwargs = call.rebuild_arguments(args[0], args[1])
+            self._keep(
+                call.target,
+                call_args,
+                call_kwargs,
+                structure.rebuild(call.result, iter(expected)),
+            )
+        elif isinstance(op, OpOverload) and expected is None:
+            self._call_for_effect(op, args, kwargs)
+        elif isinstance(op, OpOverload) and needs_node(op, expected):
+            try:
+                recorder.call(op, args, dict(kwargs), expected)
+            except NoRule as refusal:
+                writes = isinstance(refusal, NeedsFunctionalization) or schema_of(op).is_mutable
+                if writes and not self._captured.is_functional:
+                    raise NeedsFunctionalization(str(refusal)) from refusal
+                self._keep(op, args, kwargs, expected).meta["refusal"] = str(refusal)
+        elif needs_node(op, expected):
+            self._keep(op, args, kwargs, expected)
+        return expected
+
+    def _inline(self, name: str, args: tuple[Any, ...]) -> Any:
+        if name not in _REGIONS:
+            raise UnsupportedError(f"torch's {name} can't be lowered.{self._recorder.origin.cite()}")
+        if name == "wrap_with_autocast" and args[2]:
+            raise NeedsFunctionalization("the casts of an autocast region are not in the graph")
+        return self._replay(args[_REGIONS[name]].graph, args[_REGIONS[name] + 1 :])
+
+    def _call_for_effect(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        name = schema_of(op).name
+        if op is aten._assert_scalar.default:
+            if not statically_known_true(args[0]) and expression_of(args[0]) is not sympy.true:
+                self._keep(acc_ops.check, (), {"condition": args[0], "message": args[1]}, None)
+        elif name in _DATA_ASSERTIONS:
+            message = f"An engine can't check values, so an assertion is left out.{self._recorder.origin.cite()}"
+            warnings.warn(message, Fx2TrtWarning, stacklevel=1)
+        elif schema_of(op).is_mutable:
+            raise NeedsFunctionalization(f"{op} writes to its arguments")
+        elif not name.startswith(_WITHOUT_MEANING):
+            self._keep(op, args, kwargs, None).meta["has_effect"] = True
+
+    def _keep(self, target: Any, args: Sequence[Any], kwargs: dict[str, Any], value: Any) -> fx.Node:
+        self._argument((tuple(args), kwargs))
+        return self._recorder.keep(target, args, kwargs, value)
+
+    def _argument(self, value: Any) -> Any:
+        try:
+            return self._recorder.argument(value)
+        except NeedsFunctionalization:
+            raise
+        except NoRule as refusal:
+            raise UnsupportedError(f"The model can't be lowered: {refusal}.{self._recorder.origin.cite()}") from None
+
+
+def _origin(node: fx.Node) -> Origin:
+    exported = origin_of(node)
+    marked: Origin = node.meta.get("custom", {}).get(ORIGIN_KEY) or exported
+    path = f"{exported.module_path}.".removeprefix(MODEL_PREFIX).rstrip(".")
+    return replace(marked, module_path=path or (marked.module_path if marked is not exported else ""))
+
+
+def _identifiers(paths: Sequence[str]) -> list[str]:
+    """A distinct Python name for each input, and none that an engine's outputs take."""
+    names: list[str] = []
+    for path in paths:
+        name = re.sub(r"\W+", "_", path).strip("_")
+        name = name if name.isidentifier() else f"input_{name}"
+        while name in names or iskeyword(name) or re.fullmatch(r"self|torch|output\d+", name):
+            name += "_"
+        names.append(name)
+    return names

@@ -1,0 +1,80 @@
+"""Finds out whether a trace also holds at sizes 0 and 1.
+
+Export assumes that dynamic sizes are at least 2, and records no guard where that decides a branch
+or a `squeeze()`. So the graph is run against the model at those sizes.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+import sympy
+import torch
+
+from fx2trt.comparison import TOLERANCES, layout_difference, relative_error
+from fx2trt.tracer.acc_module import AccModule
+from fx2trt.tracer.example import Example, run_at
+from fx2trt.tracer.graphs import lowest_precision, random_outputs
+from fx2trt.tracer.guards import Guard, SizeRules, Sizes
+
+_MOST_PROBES = 32
+
+
+def guard_small_sizes(example: Example, module: AccModule) -> None:
+    """Adds guards to the module's size rules that exclude the small sizes at which it leaves the model."""
+    rules = module.sizes
+    passed: list[Sizes] = []
+    failed: list[tuple[Sizes, str]] = []
+    for change in _small_sizes(rules):
+        sizes = {**rules.traced, **change}
+        if rules.broken_guard(sizes) or min(itertools.chain(*rules.shapes_at(sizes))) < 0:
+            continue
+        if reason := _disagreement(example, module, rules.shapes_at(sizes)):
+            failed.append((change, reason))
+        else:
+            passed.append(change)
+
+    for change, reason in failed:
+        if not rules.broken_guard({**rules.traced, **change}):
+            # A size may be wrong alone and right with others, as when two lengths have to be equal.
+            differs = [sympy.Ne(symbol, size, evaluate=False) for symbol, size in change.items()]
+            others = [other.items() - change.items() for other in passed if change.items() <= other.items()]
+            exceptions = [_holds(dict(other)) for other in others if not any(fewer < other for fewer in others)]
+            rules.guards.append(Guard(sympy.Or(*differs, *exceptions), reason=f", because otherwise {reason}"))
+
+
+def _holds(sizes: Sizes) -> sympy.Basic:
+    return sympy.And(*(sympy.Eq(symbol, size, evaluate=False) for symbol, size in sizes.items()))
+
+
+def _small_sizes(rules: SizeRules) -> Iterator[Sizes]:
+    """Each size alone, then pairs and so on while that stays cheap, and last all at their least."""
+    options = {symbol: range(least, 2) for symbol, (least, _) in rules.ranges.items() if least < 2}
+    changes = (
+        dict(zip(symbols, sizes, strict=True))
+        for count in range(1, len(options) + 1)
+        for symbols in itertools.combinations(options, count)
+        for sizes in itertools.product(*(options[symbol] for symbol in symbols))
+    )
+    yield from itertools.islice(changes, max(_MOST_PROBES, 2 * len(options)))
+    if next(changes, None):
+        yield {symbol: sizes[0] for symbol, sizes in options.items()}
+
+
+def _disagreement(example: Example, module: AccModule, shapes: Sequence[Sequence[int]]) -> str | None:
+    outcome = run_at(example, shapes, copy_parameters=bool(module.signature.state))
+    if outcome is None:
+        return "it fails in plain PyTorch"
+    tensors, run = outcome
+    expected = run.flat_outputs(module.signature)
+    if expected is None:
+        return "its result has another structure"
+    try:
+        with torch.no_grad(), torch.random.fork_rng({tensor.device for tensor in tensors if tensor.is_cuda}):
+            actual = module.run_flat(tensors)
+    except Exception:  # Whatever stops the graph here, the model itself got through.
+        return "it computes something else"
+    tolerance = TOLERANCES[lowest_precision(module.graph)]
+    for ours, theirs, is_random in zip(actual, expected, random_outputs(module.graph), strict=True):
+        if layout_difference(ours, theirs) or not (is_random or relative_error(ours, theirs) <= tolerance):
+            return "it computes something else"
+    return None

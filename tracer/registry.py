@@ -1,0 +1,164 @@
+"""Declares acc_ops, and the rules that turn torch's ops into them."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+
+from fx2trt.errors import InputError
+from fx2trt.tracer.torch_internals import OpOverload, OpOverloadPacket, as_overloads, schema_of
+
+P = ParamSpec("P")
+R = TypeVar("R")
+Function = Callable[..., Any]
+TorchOp = OpOverload | OpOverloadPacket
+
+aten: Any = torch.ops.aten
+prims: Any = torch.ops.prims
+
+
+class NoRule(Exception):
+    """Raised by a rule, with the reason, to leave a torch op in the graph as it is."""
+
+
+class NeedsFunctionalization(NoRule):
+    """Raised at a write that can't be replaced by its out-of-place form alone."""
+
+
+@dataclass(frozen=True)
+class AccOp:
+    """What is known of an acc_op beyond its eager meaning, which is `body`."""
+
+    body: Function
+    is_builtin: bool
+    is_random: bool = False
+    """Its values are random or uninitialised, so only its shape and dtype can be verified."""
+    picks: Callable[..., torch.Tensor] | None = None
+    """For an op that returns indices: `picks(indices, **kwargs)` gives the values they select."""
+
+
+ACC_OPS: dict[Any, AccOp] = {}
+RULES: dict[OpOverload, Function] = {}
+"""Each rule takes its op's arguments as the schema has them, with defaults filled in."""
+
+acc_op_listener: ContextVar[Callable[[Function, dict[str, Any]], Any] | None] = ContextVar(
+    "acc_op_listener", default=None
+)
+"""While set, it receives each call of an acc_op in place of the op's body."""
+
+
+def _declare(description: AccOp) -> Function:
+    body = description.body
+    signature = inspect.signature(body)
+    if any(parameter.kind is not parameter.KEYWORD_ONLY for parameter in signature.parameters.values()):
+        raise InputError(f"An acc_op is keyword-only, as in `def {body.__name__}(*, input): ...`.")
+
+    @functools.wraps(body)
+    def op(**kwargs: Any) -> Any:
+        listener = acc_op_listener.get()
+        if listener is None:
+            return body(**kwargs)
+        bound = signature.bind(**kwargs)
+        bound.apply_defaults()
+        return listener(op, dict(bound.arguments))
+
+    ACC_OPS[op] = description
+    return op
+
+
+def register_acc_op(function: Callable[P, R]) -> Callable[P, R]:
+    """Makes an acc_op of a keyword-only function. Each call of it is traced as one node."""
+    return function if function in ACC_OPS else _declare(AccOp(function, is_builtin=False))
+
+
+def acc_op(
+    *absorbs: TorchOp,
+    renamed: Mapping[str, str] | None = None,
+    is_random: bool = False,
+    picks: Callable[..., torch.Tensor] | None = None,
+) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """Declares a built-in acc_op, and the torch ops that are just other spellings of it.
+
+    Their arguments are matched by name; `self` is `input`, and `renamed` lists other differences.
+    """
+
+    def declare(body: Callable[P, R]) -> Callable[P, R]:
+        op = _declare(AccOp(body, True, is_random, picks))
+        op.__module__ = "fx2trt.tracer.acc_ops"  # Its public home, which generated code and pickles name.
+        for overload in _functional_overloads(absorbs):
+            _add_rule(overload, _by_name(overload, op, {"self": "input", **(renamed or {})}))
+        return op
+
+    return declare
+
+
+def decomposes(*ops: TorchOp) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """Declares a rule: a function that computes `ops` with acc_ops and simpler torch calls."""
+
+    def declare(rule: Callable[P, R]) -> Callable[P, R]:
+        for overload in _functional_overloads(ops):
+            _add_rule(overload, rule)
+        return rule
+
+    return declare
+
+
+def _add_rule(op: OpOverload, rule: Function) -> None:
+    if op in RULES:
+        raise ValueError(f"{op} has a rule already.")
+    RULES[op] = rule
+
+
+def _functional_overloads(ops: tuple[TorchOp, ...]) -> list[OpOverload]:
+    return [overload for op in ops for overload in as_overloads(op) if not schema_of(overload).is_mutable]
+
+
+def _by_name(overload: OpOverload, op: Function, renamed: Mapping[str, str]) -> Function:
+    def rule(*args: Any, **kwargs: Any) -> Any:
+        keywords = inspect.signature(op).parameters
+        schema = {argument.name: argument for argument in schema_of(overload).arguments}
+        accepted = {}
+        for name, value in {**dict(zip(schema, args, strict=False)), **kwargs}.items():
+            if renamed.get(name, name) in keywords:
+                accepted[renamed.get(name, name)] = value
+            elif name not in _WITHOUT_EFFECT and not _is_default(value, schema[name]):
+                raise NoRule(f"its argument {name!r} has no counterpart in acc_ops.{op.__name__}")
+        return op(**accepted)
+
+    return rule
+
+
+def _is_default(value: object, argument: torch.Argument) -> bool:
+    default = argument.default_value
+    return argument.has_default_value() and type(value) is type(default) and value == default
+
+
+# These say where and how a result is stored or computed, and leave its values as they are.
+_WITHOUT_EFFECT = ("layout", "memory_format", "pin_memory", "non_blocking", "cudnn_enable", "cudnn_enabled")
+
+
+def rule_arguments(
+    op: OpOverload, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+) -> tuple[list[Any], dict[str, Any]]:
+    """A call of `op` with its defaults filled in, less the keywords about memory layout."""
+    positional, keywords = [], {}
+    for index, argument in enumerate(schema_of(op).arguments):
+        value = args[index] if index < len(args) else kwargs.get(argument.name, argument.default_value)
+        if argument.name == "dtype" and type(value) is int:
+            value = _DTYPE_DEFAULTS[value]
+        if not argument.kwarg_only:
+            positional.append(value)
+        elif argument.name == "generator":
+            if value is not None:
+                raise NoRule("an engine can't draw from a torch.Generator")
+        elif argument.name not in _WITHOUT_EFFECT:
+            keywords[argument.name] = value
+    return positional, keywords
+
+
+# Schemas give a default dtype as the number of its ScalarType.
+_DTYPE_DEFAULTS = {4: torch.int64, 6: torch.float32}

@@ -1,0 +1,125 @@
+"""Every use of a private torch API, so that a new torch release has one file to break."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch._decomp import decomposition_table
+from torch._library.custom_ops import CustomOpDef
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, statically_known_true
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._sympy.functions import FloorDiv
+from torch.utils._sympy.printers import PythonPrinter
+from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
+
+__all__ = [
+    "FakeTensor",
+    "FakeTensorMode",
+    "FloorDiv",
+    "HigherOrderOperator",
+    "OpOverload",
+    "OpOverloadPacket",
+    "ShapeEnv",
+    "TorchDispatchMode",
+    "statically_known_true",
+    "unset_fake_temporarily",
+]
+
+
+def schema_of(op: OpOverload) -> torch.FunctionSchema:
+    return op._schema
+
+
+def as_overloads(target: object) -> list[OpOverload]:
+    """The overloads that a torch op, a packet of them or a `torch.library` custom op stands for."""
+    if isinstance(target, CustomOpDef):
+        return [target._opoverload]
+    if isinstance(target, OpOverloadPacket):
+        return [getattr(target, name) for name in target.overloads()]
+    return [target] if isinstance(target, OpOverload) else []
+
+
+def torch_decomposition(op: OpOverload) -> Callable[..., Any] | None:
+    """Torch's own way of writing `op` in simpler ops, if it has one."""
+    if op in decomposition_table:
+        return decomposition_table[op]
+    return op.decompose if op._can_decompose() else None
+
+
+def graph_being_traced() -> torch.fx.Graph | None:
+    """The graph to which torch.export is adding nodes, if it is."""
+    mode = get_proxy_mode()
+    return mode.tracer.graph if mode else None
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """A count that every write to `tensor` raises."""
+    return tensor._version
+
+
+def expression_of(number: Any) -> sympy.Basic:
+    """A Python or symbolic number, in terms of the symbols of the trace."""
+    if isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool):
+        return number.node.expr
+    return sympy.sympify(number)
+
+
+def example_of(number: Any) -> Any:
+    """The value that a number had while tracing, or None if that depends on data."""
+    return number.node.hint if isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool) else number
+
+
+def symbolic_number(shape_env: ShapeEnv, expression: sympy.Basic) -> Any:
+    """The inverse of `expression_of`."""
+    if not isinstance(expression, sympy.Expr):
+        return shape_env.create_symboolnode(expression)
+    if expression.is_integer:
+        return shape_env.create_symintnode(expression, hint=None)
+    return shape_env.create_symfloatnode(expression, hint=None)
+
+
+def assumptions(shape_env: ShapeEnv) -> Iterator[tuple[sympy.Basic, Any]]:
+    """What tracing took for granted about sizes, each with the frame that asked, or None."""
+    for guard in shape_env.guards:
+        yield shape_env.replace(guard.expr), guard.sloc.framework_loc
+    for checks in shape_env.deferred_runtime_asserts.values():
+        for check in checks:
+            yield shape_env.replace(check.expr), None
+
+
+def assumed_range(shape_env: ShapeEnv, symbol: sympy.Symbol) -> tuple[int, float]:
+    bounds = shape_env.var_to_range[symbol]
+    return int(bounds.lower), int(bounds.upper) if isinstance(bounds.upper, sympy.Integer) else math.inf
+
+
+def frame_that_fixed(shape_env: ShapeEnv, size: int) -> Any:
+    """The frame in which a dynamic size turned out to be the constant `size`, or None."""
+    for symbol, value in shape_env.replacements.items():
+        if value == size and symbol in shape_env.replacements_slocs:
+            return shape_env.replacements_slocs[symbol].framework_loc
+    return None
+
+
+def holds_throughout(condition: sympy.Basic, ranges: Mapping[sympy.Symbol, tuple[int, int]]) -> bool:
+    """Whether interval arithmetic proves `condition` over `ranges`."""
+    try:
+        bounds = bound_sympy(condition, {symbol: ValueRanges(*ends) for symbol, ends in ranges.items()})
+    except (KeyError, NotImplementedError, AttributeError):
+        return False
+    return bounds.lower is sympy.true
+
+
+def as_python(expression: sympy.Basic) -> str:
+    return str(PythonPrinter().doprint(expression))
+
+
+def as_function(expression: sympy.Basic, symbols: Sequence[sympy.Symbol]) -> Callable[..., Any]:
+    """`expression` as a function of `symbols`, with Python's own arithmetic."""
+    source = f"lambda {', '.join(map(str, symbols))}: {as_python(expression)}"
+    function: Callable[..., Any] = eval(source, {"math": math, "torch": torch})
+    return function

@@ -1,0 +1,112 @@
+"""The steps from an example to an AccModule."""
+
+import threading
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import sympy
+
+from fx2trt.errors import InputError, UnsupportedError
+from fx2trt.specs import InputTensorSpec, validate, validate_call
+from fx2trt.tracer import acc_ops, decompositions  # noqa: F401 - importing them registers the rules
+from fx2trt.tracer.acc_module import AccModule
+from fx2trt.tracer.capture import capture
+from fx2trt.tracer.example import Example
+from fx2trt.tracer.graphs import inputs_of, remove_dead_code, sink_constants
+from fx2trt.tracer.guards import SizeRules
+from fx2trt.tracer.normalizer import fake_mode_of, normalize, user_inputs
+from fx2trt.tracer.origin import Origin
+from fx2trt.tracer.probing import guard_small_sizes
+from fx2trt.tracer.recorder import Recorder
+from fx2trt.tracer.registry import NoRule
+from fx2trt.tracer.sizes import SizeWriter
+from fx2trt.tracer.torch_internals import ShapeEnv, symbolic_number
+
+# torch.export changes global state while it runs.
+_one_at_a_time = threading.RLock()
+
+
+def trace_example(
+    example: Example, specs: Sequence[InputTensorSpec] | None = None, leaf_modules: Collection[type] = ()
+) -> AccModule:
+    """Traces `example` for the shapes of `specs`, or for its own."""
+    paths = example.parameters.paths
+    specs = InputTensorSpec.from_tensors(example.tensors) if specs is None else specs
+    validate(specs, paths)
+    try:
+        validate_call(specs, paths, example.tensors)
+    except InputError as error:
+        raise InputError(f"The example inputs contradict their specs: {error}") from None
+    example.warn_of_training_mode()
+
+    with _one_at_a_time:
+        try:
+            module, recorder, shape_env = _record(example, specs, leaf_modules)
+        except UnsupportedError:
+            _run_eagerly(example, copy_parameters=True)  # If that fails too, its error is the clearer one.
+            raise
+        # Export lets through dtypes and arguments that the real kernels reject.
+        _run_eagerly(example, copy_parameters=bool(module.signature.state))
+        if example.has_data:
+            guard_small_sizes(example, module)
+        _add_checks(module, recorder, shape_env)
+
+    if objection := module.sizes.objection([tensor.shape for tensor in example.tensors]):
+        raise UnsupportedError(
+            f"One graph can't serve both the example inputs and larger ones: {objection}. "
+            "Lower the model for these sizes separately."
+        )
+    return module
+
+
+def _run_eagerly(example: Example, *, copy_parameters: bool) -> None:
+    if example.has_data:
+        example.run(example.tensors, copy_parameters=copy_parameters)
+
+
+def _record(
+    example: Example, specs: Sequence[InputTensorSpec], leaf_modules: Collection[type]
+) -> tuple[AccModule, Recorder, ShapeEnv]:
+    captured = capture(example, specs, leaf_modules)
+    shape_env = fake_mode_of(captured).shape_env
+    assert shape_env is not None
+    paths, inputs = example.parameters.paths, user_inputs(captured)
+    normalized = normalize(captured, example.parameters, SizeRules(paths, inputs, specs).ranges)
+    # Rules can tie sizes together or fix them, so the final account is taken after them.
+    sizes = SizeRules(paths, inputs, specs)
+    sizes.refuse_fixed_sizes(shape_env)
+    sizes.add_assumptions(shape_env)
+
+    recorder = normalized.recorder
+    remove_dead_code(recorder.graph)
+    sink_constants(recorder.graph)
+    module = AccModule(recorder.attributes, recorder.graph)
+    module.meta.update(signature=normalized.signature, sizes=sizes, state=normalized.state)
+    return module.eval(), recorder, shape_env
+
+
+def _add_checks(module: AccModule, recorder: Recorder, shape_env: ShapeEnv) -> None:
+    """Opens the graph with its guards, so that an engine made from it refuses what they exclude."""
+    rules, inputs = module.sizes, inputs_of(module.graph)
+    writer = SizeWriter(recorder.add_call, shape_env, rules.ranges)
+    for symbol, (index, axis) in rules.places.items():
+        writer.learn_axis(inputs[index], axis, symbol)
+
+    def add_check(condition: Any, explanation: str) -> None:
+        message = f"These input sizes can't be served: {explanation}."
+        recorder.add_call(acc_ops.check, {"condition": condition, "message": message}, None)
+
+    recorder.origin = Origin()
+    with module.graph.inserting_before(next(node for node in module.graph.nodes if node.op != "placeholder")):
+        for index, axis, size in rules.axes():
+            if not size.is_number and rules.places.get(size) != (index, axis):
+                sides = {"input": writer.read(inputs[index], axis), "other": writer.write(size)}
+                is_tied = recorder.add_call(acc_ops.eq, sides, symbolic_number(shape_env, sympy.true))
+                add_check(is_tied, rules.explain_tie(index, axis))
+        for guard in rules.guards:
+            recorder.origin = guard.origin
+            try:
+                add_check(writer.write(guard.condition), rules.explain(guard))
+            except NoRule as refusal:
+                raise UnsupportedError(f"An engine can't check that {rules.explain(guard)}: {refusal}.") from None
+    module.recompile()
