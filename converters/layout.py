@@ -1,8 +1,9 @@
-"""Ops that rearrange, join or cut tensors."""
+"""Ops that rearrange, repeat or join tensors."""
 
 from collections.abc import Sequence
 from typing import Any
 
+from fx2trt.backend import trt
 from fx2trt.converters.builder import Builder
 from fx2trt.converters.registry import tensorrt_converter
 from fx2trt.converters.value import Size, Value
@@ -51,6 +52,39 @@ def expand(net: Builder, *, input: Value, sizes: Sequence[Size]) -> Value:
     return net.expand(input, [own if isinstance(size, int) and size == -1 else size for own, size in pairs])
 
 
+@tensorrt_converter(acc_ops.tile)
+def tile(net: Builder, *, input: Value, dims: Sequence[Size]) -> Value:
+    input = net.tensor(input, rank=len(dims))
+    counts = [*[1] * (input.ndim - len(dims)), *dims]
+    if all(isinstance(count, int) and count == 1 for count in counts):
+        return input
+    sizes = [size * count for size, count in zip(input.shape, counts, strict=True)]
+    return net.slice(input, [0] * input.ndim, sizes, mode=trt.SampleMode.WRAP)
+
+
+@tensorrt_converter(acc_ops.flip)
+def flip(net: Builder, *, input: Value, dims: Sequence[int]) -> Value:
+    if not input.ndim or not dims:
+        return input
+    flipped = {dim % input.ndim for dim in dims}
+    starts = [net.maximum(size - 1, 0) if axis in flipped else 0 for axis, size in enumerate(input.shape)]
+    return net.slice(input, starts, input.shape, [-1 if axis in flipped else 1 for axis in range(input.ndim)])
+
+
+@tensorrt_converter(acc_ops.roll)
+def roll(net: Builder, *, input: Value, shifts: Sequence[Size], dims: Sequence[int]) -> Value:
+    result = input if dims and input.ndim else net.reshape(input, [net.numel(input.shape)])
+    for shift, dim in zip(shifts, dims or [0], strict=True):
+        size = result.shape[dim]
+        period = net.maximum(size, 1)
+        if isinstance(shift, Value):  # It may come from data, which a slice's start may not.
+            result = net.take(result, dim, (net.iota(size) - shift) % period)
+        else:
+            cut = -shift % period
+            result = net.concat([net.narrow(result, dim, cut, size - cut), net.narrow(result, dim, 0, cut)], dim)
+    return result if result.ndim == input.ndim else net.reshape(result, input.shape)
+
+
 @tensorrt_converter(acc_ops.contiguous)
 def contiguous(net: Builder, *, input: Value) -> Value:
     return input
@@ -61,45 +95,6 @@ def cat(net: Builder, *, tensors: Sequence[Value], dim: int) -> Value:
     return net.concat(tensors, dim)
 
 
-def slice_bounds(net: Builder, size: Size, part: slice) -> tuple[Size, Size, Size]:
-    """The start, count and step of `part` on an axis of `size`, clamped as Python does."""
-
-    def position(index: Size) -> Size:
-        return net.minimum(net.maximum(net.where(index < 0, index + size, index), 0), size)
-
-    start = 0 if part.start is None else position(part.start)
-    stop = size if part.stop is None else position(part.stop)
-    step = 1 if part.step is None else part.step
-    return start, (net.maximum(stop - start, 0) + (step - 1)) // step, step
-
-
-@tensorrt_converter(acc_ops.slice_tensor)
-def slice_tensor(net: Builder, *, input: Value, dim: int, start: Size | None, stop: Size | None, step: Size) -> Value:
-    return net.narrow(input, dim, *slice_bounds(net, input.shape[dim], slice(start, stop, step)))
-
-
-def _advanced_index(*, input: Any, idx: Any) -> str | None:
-    parts = idx if isinstance(idx, tuple) else (idx,)
-    is_advanced = any(isinstance(part, list | bool) or hasattr(part, "shape") for part in parts)
-    return "getitem takes ints, slices, None and Ellipsis only" if is_advanced else None
-
-
-@tensorrt_converter(acc_ops.getitem, unless=_advanced_index)
-def getitem(net: Builder, *, input: Any, idx: Any) -> Any:
-    if not isinstance(input, Value):
-        return input[idx]
-    parts = idx if isinstance(idx, tuple) else (idx,)
-    result, axis = input, 0
-    for part in parts:
-        if part is ...:
-            axis += input.ndim - sum(other is not None and other is not ... for other in parts)
-        elif part is None:
-            result, axis = net.unsqueeze(result, axis), axis + 1
-        elif isinstance(part, slice):
-            if (part.start, part.stop, part.step) != (None, None, None):
-                result = net.narrow(result, axis, *slice_bounds(net, result.shape[axis], part))
-            axis += 1
-        else:
-            position = net.where(part < 0, part + result.shape[axis], part)
-            result = net.squeeze(net.narrow(result, axis, position, 1), axis)
-    return result
+@tensorrt_converter(acc_ops.tuple_construct)
+def tuple_construct(net: Builder, *, tensors: Sequence[Value]) -> tuple[Value, ...]:
+    return tuple(tensors)

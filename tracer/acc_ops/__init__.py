@@ -14,7 +14,10 @@ from fx2trt.tracer.acc_ops.layout import *
 from fx2trt.tracer.acc_ops.logic import *
 from fx2trt.tracer.acc_ops.matrices import *
 from fx2trt.tracer.acc_ops.norms import *
+from fx2trt.tracer.acc_ops.padding import *
 from fx2trt.tracer.acc_ops.pooling import *
 from fx2trt.tracer.acc_ops.reductions import *
+from fx2trt.tracer.acc_ops.scans import *
 from fx2trt.tracer.acc_ops.sizes import *
+from fx2trt.tracer.acc_ops.slicing import *
 from fx2trt.tracer.acc_ops.unary import *

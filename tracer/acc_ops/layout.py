@@ -1,18 +1,15 @@
-"""Ops that rearrange, join or cut tensors without computing."""
+"""Ops that rearrange, repeat or join tensors without computing."""
 
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from fx2trt.tracer.acc_utils import TensorMetadata, build_raw_tensor_meta
-from fx2trt.tracer.registry import acc_op, aten, decomposes
+from fx2trt.tracer.registry import acc_op, aten, decomposes, prims
 from fx2trt.tracer.torch_internals import expression_of
-
-_UNBOUNDED = 2**62
 
 
 @acc_op()
@@ -21,7 +18,7 @@ def reshape(*, input: Tensor, acc_out_ty: TensorMetadata | None = None) -> Tenso
     return input.reshape(acc_out_ty.shape)
 
 
-@decomposes(aten.reshape, aten.view.default, aten._unsafe_view, aten.view_copy.default)
+@decomposes(aten.reshape, aten.view.default, aten._unsafe_view, aten.view_copy.default, prims.reshape)
 def _reshape(input: Tensor, shape: Sequence[int]) -> Tensor:
     # TensorRT can't tell that a -1 is static beside dynamic sizes, and some layers need to know.
     known = math.prod(size for size in shape if expression_of(size) != -1)
@@ -40,7 +37,7 @@ def squeeze(*, input: Tensor, dim: int | list[int] | None = None) -> Tensor:
     return input.squeeze() if dim is None else input.squeeze(dim)
 
 
-@decomposes(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims)
+@decomposes(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims, prims.squeeze)
 def _squeeze(input: Tensor, dim: int | Sequence[int] | None = None) -> Tensor:
     # The axes are named, so that the rank is the same at every size.
     asked = range(input.ndim) if dim is None else [dim] if isinstance(dim, int) else dim
@@ -66,9 +63,29 @@ def _transpose(input: Tensor, dim0: int, dim1: int) -> Tensor:
     return permute(input=input, permutation=order)
 
 
-@acc_op(aten.expand, renamed={"size": "sizes"})
+@acc_op()
 def expand(*, input: Tensor, sizes: Sequence[int]) -> Tensor:
     return input.expand(sizes)
+
+
+@decomposes(aten.expand, aten.expand_copy)
+def _expand(input: Tensor, sizes: Sequence[int], *, implicit: bool) -> Tensor:
+    return expand(input=input, sizes=sizes)
+
+
+@acc_op(aten.tile, aten.repeat, renamed={"repeats": "dims"})
+def tile(*, input: Tensor, dims: Sequence[int]) -> Tensor:
+    return torch.tile(input, tuple(dims))
+
+
+@acc_op(aten.flip, prims.rev, renamed={"a": "input"})
+def flip(*, input: Tensor, dims: Sequence[int]) -> Tensor:
+    return torch.flip(input, tuple(dims))
+
+
+@acc_op(aten.roll)
+def roll(*, input: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Tensor:
+    return torch.roll(input, shifts, dims)
 
 
 @acc_op(aten.contiguous)
@@ -81,7 +98,7 @@ def cat(*, tensors: Sequence[Tensor], dim: int) -> Tensor:
     return torch.cat(list(tensors), dim)
 
 
-@decomposes(aten.cat.default)
+@decomposes(aten.cat.default, prims.cat)
 def _cat(tensors: Sequence[Tensor], dim: int) -> Tensor:
     # Torch skips tensors of shape (0,), whatever the others' rank, but they still promote the result.
     rank = max(tensor.ndim for tensor in tensors)
@@ -91,29 +108,5 @@ def _cat(tensors: Sequence[Tensor], dim: int) -> Tensor:
 
 
 @acc_op()
-def getitem(*, input: Any, idx: Any) -> Any:
-    """An item of a tuple or of a size, or a tensor indexed with ints, slices, None and Ellipsis."""
-    return input[idx]
-
-
-@acc_op()
-def slice_tensor(*, input: Tensor, dim: int, start: int | None, stop: int | None, step: int) -> Tensor:
-    return input[_along(input, dim, slice(start, stop, step))]
-
-
-def _along(tensor: Tensor, dim: int, index: Any) -> tuple[Any, ...]:
-    return (*[slice(None)] * (dim % tensor.ndim), index)
-
-
-@decomposes(aten.select.int)
-def _select(input: Tensor, dim: int, index: int) -> Any:
-    return getitem(input=input, idx=_along(input, dim, index))
-
-
-@decomposes(aten.slice.Tensor)
-def _slice(input: Tensor, dim: int, start: int | None, end: int | None, step: int) -> Any:
-    start = None if isinstance(start, int) and start == 0 else start
-    end = None if isinstance(end, int) and end >= _UNBOUNDED else end
-    if start is None and end is None and step == 1:
-        return input
-    return getitem(input=input, idx=_along(input, dim, slice(start, end, step)))
+def tuple_construct(*, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    return tuple(tensors)

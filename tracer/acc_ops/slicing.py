@@ -1,0 +1,103 @@
+"""Ops that cut evenly spaced parts out of tensors, or replace them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fx2trt.tracer.registry import acc_op, aten, decomposes
+from fx2trt.tracer.torch_internals import example_of, statically_known_true
+
+_UNBOUNDED = 2**62
+
+
+@acc_op()
+def getitem(*, input: Any, idx: Any) -> Any:
+    """An item of a tuple or of a size, or a tensor indexed with ints, slices, None and Ellipsis."""
+    return input[idx]
+
+
+def _along(tensor: Tensor, dim: int, index: Any) -> tuple[Any, ...]:
+    return (*[slice(None)] * (dim % tensor.ndim), index)
+
+
+def _open_ended(start: int | None, end: int | None) -> tuple[int | None, int | None]:
+    """The bounds of a slice, with None for ATen's ways of leaving one out."""
+    return (
+        None if isinstance(start, int) and start == 0 else start,
+        None if isinstance(end, int) and end >= _UNBOUNDED else end,
+    )
+
+
+@decomposes(aten.select.int, aten.select_copy.int)
+def _select(input: Tensor, dim: int, index: int) -> Any:
+    return getitem(input=input, idx=_along(input, dim, index))
+
+
+@decomposes(aten.slice.Tensor, aten.slice_copy.Tensor)
+def _slice(input: Tensor, dim: int, start: int | None, end: int | None, step: int) -> Any:
+    start, end = _open_ended(start, end)
+    if start is None and end is None and statically_known_true(step == 1):
+        return input
+    return getitem(input=input, idx=_along(input, dim, slice(start, end, step)))
+
+
+@acc_op()
+def slice_tensor(*, input: Tensor, dim: int, start: int | None, stop: int | None, step: int) -> Tensor:
+    return input[_along(input, dim, slice(start, stop, step))]
+
+
+@decomposes(aten.narrow.default, aten.narrow_copy.default)
+def _narrow(input: Tensor, dim: int, start: int, length: int) -> Tensor:
+    if example_of(start) is None:  # It comes from data, as indices may and the bounds of a slice may not.
+        return input[_along(input, dim, torch.arange(length, device=input.device) + start)]
+    start = start + input.shape[dim] if start < 0 else start
+    return slice_tensor(input=input, dim=dim, start=start, stop=start + length, step=1)
+
+
+@acc_op(aten.split.sizes, aten.split_with_sizes, aten.unsafe_split_with_sizes, renamed={"split_sizes": "split_size"})
+def split(*, input: Tensor, split_size: int | Sequence[int], dim: int) -> tuple[Tensor, ...]:
+    sizes: Any = split_size
+    return tuple(torch.split(input, sizes, dim))
+
+
+@decomposes(aten.split.Tensor, aten.unsafe_split.Tensor, aten.split_copy.Tensor)
+def _split_evenly(input: Tensor, size: int, dim: int) -> tuple[Tensor, ...]:
+    length = input.shape[dim]
+    if isinstance(length, int) and isinstance(size, int):
+        return split(input=input, split_size=size, dim=dim)
+    # A graph has a fixed number of pieces, so export has already put a guard on this quotient.
+    whole = int((length + size - 1) // size) - 1
+    return split(input=input, split_size=[*[size] * whole, length - size * whole], dim=dim)
+
+
+@acc_op()
+def chunk(*, input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
+    return tuple(input.chunk(chunks, dim))
+
+
+@decomposes(aten.chunk, aten.unsafe_chunk)
+def _chunk(input: Tensor, chunks: int, dim: int) -> tuple[Tensor, ...]:
+    if isinstance(input.shape[dim], int):
+        return chunk(input=input, chunks=chunks, dim=dim)
+    return _split_evenly(input, (input.shape[dim] + chunks - 1) // chunks, dim)
+
+
+@acc_op()
+def slice_scatter(*, input: Tensor, src: Tensor, dim: int, start: int | None, stop: int | None, step: int) -> Tensor:
+    return torch.slice_scatter(input, src, dim, start, stop, step)
+
+
+@decomposes(aten.slice_scatter)
+def _slice_scatter(input: Tensor, src: Tensor, dim: int, start: int | None, end: int | None, step: int) -> Tensor:
+    start, end = _open_ended(start, end)
+    if start is None and end is None and statically_known_true(step == 1):
+        return src.to(input.dtype)
+    return slice_scatter(input=input, src=src, dim=dim, start=start, stop=end, step=step)
+
+
+@acc_op(aten.unfold, aten.unfold_copy)
+def unfold(*, input: Tensor, dimension: int, size: int, step: int) -> Tensor:
+    """`Tensor.unfold`: sliding windows over one axis."""
+    return input.unfold(dimension, size, step)
