@@ -45,6 +45,10 @@ def _checked(net: Builder, result: Any, traced: Any) -> Any:
         return result.as_number() if isinstance(result, Value) and not result.is_number else result
     if not (isinstance(result, Value) and result.dtype == traced.dtype and _can_be(result.dims, traced.shape)):
         raise BuildError(f"The converter returned {result!r}, but PyTorch gives {traced.dtype} {tuple(traced.shape)}.")
+    if any(ours == -1 and isinstance(theirs, int) for ours, theirs in zip(result.dims, traced.shape, strict=True)):
+        # Support is declared on traced shapes, so what is static there must be static for the next converter.
+        sizes = zip(result.shape, traced.shape, strict=True)
+        result = net.reshape(result, [theirs if isinstance(theirs, int) else ours for ours, theirs in sizes])
     return net.wrap(result.trt) if result.is_number else result
 
 
