@@ -4,6 +4,8 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from fx2trt.backend import trt
 from fx2trt.converters.builder import Builder
 from fx2trt.converters.promotion import result_type
@@ -21,22 +23,6 @@ register_operator(acc_ops.add, operator.add)
 register_operator(acc_ops.sub, operator.sub)
 register_operator(acc_ops.mul, operator.mul)
 register_operator(acc_ops.div, operator.truediv)
-register_operator(acc_ops.floor_div, operator.floordiv)
-register_operator(acc_ops.remainder, operator.mod)
-
-
-@tensorrt_converter(acc_ops.trunc_div)
-def trunc_div(net: Builder, *, input: Operand, other: Operand) -> Value:
-    quotient = net.binary(Op.DIV, input, other)
-    if not result_type(input, other).is_floating_point:
-        return quotient
-    floor, ceil = (net.unary(op, quotient) for op in (trt.UnaryOperation.FLOOR, trt.UnaryOperation.CEIL))
-    return net.where(quotient < 0, ceil, floor)
-
-
-@tensorrt_converter(acc_ops.pow)
-def pow(net: Builder, *, input: Operand, exponent: Operand) -> Value:
-    return net.binary(Op.POW, input, exponent)
 
 
 @tensorrt_converter(acc_ops.maximum)
@@ -47,3 +33,16 @@ def maximum(net: Builder, *, input: Value, other: Operand) -> Value:
 @tensorrt_converter(acc_ops.minimum)
 def minimum(net: Builder, *, input: Value, other: Operand) -> Value:
     return net.minimum(input, other)
+
+
+@tensorrt_converter(acc_ops.clamp)
+def clamp(net: Builder, *, input: Value, min: Operand | None, max: Operand | None) -> Value:
+    x = input.to(result_type(input, *(bound for bound in (min, max) if bound is not None)))
+    if x.dtype.is_floating_point and isinstance(min, int | float) and isinstance(max, int | float):
+        largest = torch.finfo(x.dtype).max
+        if -largest <= min <= max <= largest:  # As an activation, it fuses into a convolution.
+            return net.activation(trt.ActivationType.CLIP, x, min, max)
+    for op, bound in ((Op.MAX, min), (Op.MIN, max)):
+        if bound is not None:
+            x = net.binary(op, x, net.tensor(bound, x.dtype))
+    return x

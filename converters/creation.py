@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from fx2trt.backend import TRT_DTYPES, trt
 from fx2trt.converters.builder import Builder
 from fx2trt.converters.promotion import dtype_of
 from fx2trt.converters.registry import tensorrt_converter
@@ -21,6 +22,34 @@ def to_dtype(net: Builder, *, input: Value, acc_out_ty: TensorMetadata | None, d
 @tensorrt_converter(acc_ops.full)
 def full(net: Builder, *, size: Sequence[Size], fill_value: Operand, dtype: torch.dtype | None, device: Any) -> Value:
     return net.full(size, fill_value, dtype or dtype_of(fill_value))
+
+
+@tensorrt_converter(acc_ops.empty)
+def empty(net: Builder, *, size: Sequence[Size], dtype: torch.dtype | None, device: Any) -> Value:
+    return net.full(size, 0, dtype or torch.float32)
+
+
+def _register_new(op: Any, fill_value: int) -> None:
+    @tensorrt_converter(op)
+    def convert(
+        net: Builder, *, input: Value, size: Sequence[Size], dtype: torch.dtype | None, device: Any, requires_grad: bool
+    ) -> Value:
+        return net.full(size, fill_value, dtype or input.dtype)
+
+
+def _register_random(op: Any, operation: Any) -> None:
+    @tensorrt_converter(op)
+    def convert(net: Builder, *, size: Sequence[Size], dtype: torch.dtype | None, device: Any) -> Value:
+        # The layer's default parameters give the standard distribution.
+        layer = net.layer(net.network.add_fill((1,), operation, TRT_DTYPES[dtype or torch.float32]))
+        layer.set_input(0, net.vector(size or [1]).trt)
+        return net.output(layer) if size else net.reshape(net.output(layer), [])
+
+
+_register_new(acc_ops.new_ones, 1)
+_register_new(acc_ops.new_empty, 0)
+_register_random(acc_ops.rand, trt.FillOperation.RANDOM_UNIFORM)
+_register_random(acc_ops.randn, trt.FillOperation.RANDOM_NORMAL)
 
 
 def _fractional_dynamic_range(*, start: Any, end: Any, step: Any, **_: Any) -> str | None:

@@ -6,7 +6,7 @@ import torch
 
 from fx2trt.converters.arithmetic import register_operator
 from fx2trt.converters.builder import Builder
-from fx2trt.converters.registry import BOOL, tensorrt_converter
+from fx2trt.converters.registry import tensorrt_converter
 from fx2trt.converters.value import Operand, Value
 from fx2trt.tracer import acc_ops
 
@@ -17,8 +17,6 @@ register_operator(acc_ops.le, operator.le)
 register_operator(acc_ops.logical_and, lambda a, b: a.to(torch.bool) & b.to(torch.bool))
 register_operator(acc_ops.logical_or, lambda a, b: a.to(torch.bool) | b.to(torch.bool))
 register_operator(acc_ops.logical_xor, lambda a, b: a.to(torch.bool) ^ b.to(torch.bool))
-register_operator(acc_ops.bitwise_and, operator.and_, dtypes=BOOL)
-register_operator(acc_ops.bitwise_or, operator.or_, dtypes=BOOL)
 
 
 @tensorrt_converter(acc_ops.eq)
@@ -35,11 +33,6 @@ def ne(net: Builder, *, input: Operand, other: Operand) -> Value | bool:
 @tensorrt_converter(acc_ops.logical_not)
 def logical_not(net: Builder, *, input: Value) -> Value:
     return ~input.to(torch.bool)
-
-
-@tensorrt_converter(acc_ops.bitwise_not)
-def bitwise_not(net: Builder, *, input: Value) -> Value:
-    return ~input if input.dtype == torch.bool else -1 - input
 
 
 @tensorrt_converter(acc_ops.where)

@@ -28,12 +28,17 @@ def _register_rounding(op: Any, operation: Any) -> None:
 
 for _op, _operation in {
     acc_ops.acos: Unary.ACOS,
+    acc_ops.acosh: Unary.ACOSH,
     acc_ops.asin: Unary.ASIN,
+    acc_ops.asinh: Unary.ASINH,
     acc_ops.atan: Unary.ATAN,
+    acc_ops.atanh: Unary.ATANH,
     acc_ops.cos: Unary.COS,
     acc_ops.cosh: Unary.COSH,
     acc_ops.erf: Unary.ERF,
     acc_ops.exp: Unary.EXP,
+    acc_ops.isinf: Unary.ISINF,
+    acc_ops.isnan: Unary.ISNAN,
     acc_ops.log: Unary.LOG,
     acc_ops.reciprocal: Unary.RECIP,
     acc_ops.sin: Unary.SIN,
@@ -45,6 +50,14 @@ for _op, _operation in {
 
 _register_rounding(acc_ops.ceil, Unary.CEIL)
 _register_rounding(acc_ops.floor, Unary.FLOOR)
+_register_rounding(acc_ops.round, Unary.ROUND)
+
+
+@tensorrt_converter(acc_ops.trunc, dtypes=NUMBERS)
+def trunc(net: Builder, *, input: Value) -> Value:
+    if not input.dtype.is_floating_point:
+        return input
+    return net.where(input < 0, net.unary(Unary.CEIL, input), net.unary(Unary.FLOOR, input))
 
 
 @tensorrt_converter(acc_ops.abs, dtypes=NUMBERS)

@@ -7,6 +7,7 @@ Each is declared beside the torch ops that it absorbs, in the file of its family
 from fx2trt.tracer.acc_ops.activations import *
 from fx2trt.tracer.acc_ops.arithmetic import *
 from fx2trt.tracer.acc_ops.attention import *
+from fx2trt.tracer.acc_ops.bitwise import *
 from fx2trt.tracer.acc_ops.convolutions import *
 from fx2trt.tracer.acc_ops.creation import *
 from fx2trt.tracer.acc_ops.indexing import *

@@ -38,7 +38,12 @@ def trunc_div(*, input: Any, other: Any) -> Any:
     return torch.div(input, other, rounding_mode="trunc")
 
 
-@acc_op(aten.remainder)
+@acc_op(aten.fmod, prims.fmod)
+def fmod(*, input: Tensor, other: Any) -> Tensor:
+    return torch.fmod(input, other)
+
+
+@acc_op(aten.remainder, prims.remainder)
 def remainder(*, input: Any, other: Any) -> Any:
     return input % other
 
@@ -48,14 +53,24 @@ def pow(*, input: Any, exponent: Any) -> Any:
     return input**exponent
 
 
-@acc_op(aten.maximum, aten.max.other, prims.maximum)
+@acc_op(aten.maximum, aten.max.other)
 def maximum(*, input: Any, other: Any) -> Any:
     return torch.maximum(input, other) if isinstance(input, Tensor) else torch.sym_max(input, other)
 
 
-@acc_op(aten.minimum, aten.min.other, prims.minimum)
+@acc_op(aten.minimum, aten.min.other)
 def minimum(*, input: Any, other: Any) -> Any:
     return torch.minimum(input, other) if isinstance(input, Tensor) else torch.sym_min(input, other)
+
+
+@acc_op(aten.clamp, aten.clip, aten.clamp_min, aten.clamp_max)
+def clamp(*, input: Tensor, min: Any = None, max: Any = None) -> Tensor:
+    return torch.clamp(input, min, max)
+
+
+@acc_op(aten.gcd.default, prims.gcd)
+def gcd(*, input: Tensor, other: Tensor) -> Tensor:
+    return torch.gcd(input, other)
 
 
 def _scaled(operand: Any, alpha: Any, partner: Any) -> Any:
@@ -83,3 +98,20 @@ def _rsub(input: Tensor, other: Any, alpha: Any) -> Any:
 @decomposes(aten.div.Tensor, aten.div.Scalar, aten.div.Tensor_mode, aten.div.Scalar_mode)
 def _div(input: Tensor, other: Any, rounding_mode: str | None = None) -> Any:
     return {None: div, "floor": floor_div, "trunc": trunc_div}[rounding_mode](input=input, other=other)
+
+
+@decomposes(prims.div)
+def _div_in_own_type(input: Any, other: Any) -> Any:
+    return (div if torch.result_type(input, other).is_floating_point else trunc_div)(input=input, other=other)
+
+
+@decomposes(prims.maximum)
+def _maximum(input: Any, other: Any) -> Any:
+    input, other = (input, other) if isinstance(input, Tensor) else (other, input)
+    return maximum(input=input, other=other) if isinstance(other, Tensor) else clamp(input=input, min=other)
+
+
+@decomposes(prims.minimum)
+def _minimum(input: Any, other: Any) -> Any:
+    input, other = (input, other) if isinstance(input, Tensor) else (other, input)
+    return minimum(input=input, other=other) if isinstance(other, Tensor) else clamp(input=input, max=other)

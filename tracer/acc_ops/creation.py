@@ -40,6 +40,45 @@ def full(*, size: Sequence[int], fill_value: Any, dtype: torch.dtype | None = No
     return torch.full(size, fill_value, dtype=dtype, device=device)
 
 
+@acc_op(aten.empty.memory_format, is_random=True)
+def empty(*, size: Sequence[int], dtype: torch.dtype | None = None, device: Device = None) -> Tensor:
+    return torch.empty(size, dtype=dtype, device=device)
+
+
+@acc_op(aten.new_ones)
+def new_ones(
+    *,
+    input: Tensor,
+    size: Sequence[int],
+    dtype: torch.dtype | None = None,
+    device: Device = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    return input.new_ones(size, dtype=dtype, device=device)
+
+
+@acc_op(aten.new_empty, is_random=True)
+def new_empty(
+    *,
+    input: Tensor,
+    size: Sequence[int],
+    dtype: torch.dtype | None = None,
+    device: Device = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    return input.new_empty(size, dtype=dtype, device=device)
+
+
+@acc_op(aten.rand.default, is_random=True)
+def rand(*, size: Sequence[int], dtype: torch.dtype | None = None, device: Device = None) -> Tensor:
+    return torch.rand(size, dtype=dtype, device=device)
+
+
+@acc_op(aten.randn.default, is_random=True)
+def randn(*, size: Sequence[int], dtype: torch.dtype | None = None, device: Device = None) -> Tensor:
+    return torch.randn(size, dtype=dtype, device=device)
+
+
 @acc_op()
 def arange(*, start: Any, end: Any, step: Any, dtype: torch.dtype | None = None, device: Device = None) -> Tensor:
     return torch.arange(start, end, step, dtype=dtype, device=device)

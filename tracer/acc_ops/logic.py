@@ -58,21 +58,6 @@ def logical_xor(*, input: Tensor, other: Tensor) -> Tensor:
     return torch.logical_xor(input, other)
 
 
-@acc_op(aten.bitwise_not, prims.bitwise_not)
-def bitwise_not(*, input: Tensor) -> Tensor:
-    return ~input
-
-
-@acc_op(aten.bitwise_and, aten.__and__, prims.bitwise_and)
-def bitwise_and(*, input: Any, other: Any) -> Any:
-    return input & other
-
-
-@acc_op(aten.bitwise_or, aten.__or__, prims.bitwise_or)
-def bitwise_or(*, input: Any, other: Any) -> Any:
-    return input | other
-
-
 @acc_op(
     *(aten.where.self, aten.where.ScalarSelf, aten.where.ScalarOther, aten.where.Scalar, prims.where),
     renamed={"self": "x", "other": "y", "pred": "condition", "a": "x", "b": "y"},

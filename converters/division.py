@@ -1,0 +1,122 @@
+"""Rounded quotients and their remainders, all exact.
+
+For floats, `a - floor(a / b) * b` won't do: the quotient is rounded, so `1.0 // 0.1` would be 10 where
+torch has 9, and the remainder of a large number would be noise.
+"""
+
+import math
+from typing import Any
+
+import torch
+
+from fx2trt.backend import trt
+from fx2trt.converters.bitwise import power_of_two
+from fx2trt.converters.builder import Builder
+from fx2trt.converters.promotion import result_type
+from fx2trt.converters.registry import tensorrt_converter
+from fx2trt.converters.unary import Unary, trunc
+from fx2trt.converters.value import Op, Operand, Value
+from fx2trt.tracer import acc_ops
+
+_LEAST_EXPONENT = -149
+_UNITS = (2.0 ** torch.arange(_LEAST_EXPONENT, 128, dtype=torch.float64)).float()
+
+
+def _needs_care(input: Operand, other: Operand) -> bool:
+    """False for integers and static sizes, on which Python's operators are right."""
+    return result_type(input, other).is_floating_point and (isinstance(input, Value) or isinstance(other, Value))
+
+
+def _in_float32(net: Builder, input: Operand, other: Operand) -> list[Value]:
+    return [x.to(torch.float32) for x in net.aligned(input, other)]
+
+
+def _as_integer(net: Builder, x: Value, least_place: Operand = 0) -> tuple[Value, Value, Value]:
+    """Writes a positive float as `count * unit`, with a count below 2**25 and `unit = _UNITS[place]`."""
+    # Rounding to nearest may leave one bit to spare, and so needs no accurate logarithm.
+    exponent = net.unary(Unary.ROUND, net.unary(Unary.LOG, x) * (1 / math.log(2))) - 24
+    place = net.maximum(net.maximum(exponent - _LEAST_EXPONENT, 0).to(torch.int32), least_place)
+    unit = net.take(net.constant(_UNITS), 0, place)
+    return (x / unit).to(torch.int64), unit, place
+
+
+def _positive_fmod(net: Builder, a: Value, b: Value) -> Value:
+    """For finite `a >= b > 0`: the remainder of `a_count * 2**gap` by `b_count`, in integers."""
+    b_count, b_unit, b_place = _as_integer(net, b)
+    a_count, _, a_place = _as_integer(net, a, b_place)
+    gap = a_place - b_place
+    quarter = net.minimum(gap // 4, 62)
+    power = power_of_two(net, quarter, torch.int64) % b_count
+    for _ in range(2):
+        power = power * power % b_count
+    count = a_count * power * power_of_two(net, gap - quarter * 4, torch.int64) % b_count
+    return count.to(torch.float32) * b_unit
+
+
+def _is_power_of_two(x: Value) -> bool:
+    return x.constant is not None and bool(((x.constant.abs() >= 1) & (x.constant.frexp()[0].abs() == 0.5)).all())
+
+
+def _float_fmod(net: Builder, a: Value, b: Value) -> Value:
+    if _is_power_of_two(b):  # As in `x % 1`, where the plain formula rounds nothing.
+        return a - trunc(net, input=a / b) * b
+    size, modulus = net.unary(Unary.ABS, a), net.unary(Unary.ABS, b)
+    is_defined = (size < math.inf) & (modulus > 0)
+    reduces = is_defined & ~(size < modulus)
+    rest = _positive_fmod(net, net.where(reduces, size, 1.0), net.where(reduces, modulus, 1.0))
+    return net.where(reduces, net.where(a < 0, -rest, rest), net.where(is_defined, a, math.nan))
+
+
+def _opposes(rest: Value, divisor: Value) -> Value:
+    """Whether truncation rounded the quotient up."""
+    return ((rest < 0) & (divisor > 0)) | ((rest > 0) & (divisor < 0))
+
+
+@tensorrt_converter(acc_ops.fmod)
+def fmod(net: Builder, *, input: Value, other: Operand) -> Value:
+    if _needs_care(input, other):
+        return _float_fmod(net, *_in_float32(net, input, other)).to(result_type(input, other))
+    return input - net.binary(Op.DIV, input, other) * other
+
+
+@tensorrt_converter(acc_ops.remainder)
+def remainder(net: Builder, *, input: Any, other: Any) -> Any:
+    if not _needs_care(input, other):
+        return input % other
+    a, b = _in_float32(net, input, other)
+    rest = _float_fmod(net, a, b)
+    return net.where(_opposes(rest, b), rest + b, rest).to(result_type(input, other))
+
+
+@tensorrt_converter(acc_ops.floor_div)
+def floor_div(net: Builder, *, input: Any, other: Any) -> Any:
+    if not _needs_care(input, other):
+        return input // other
+    # Here torch does not round a scalar divisor to a 16-bit type.
+    is_scalar = not isinstance(other, Value) or other.ndim == 0
+    dtype = result_type(input, other)
+    a, b = net.aligned(net.tensor(input, dtype), other if is_scalar else other.to(dtype), dtype=torch.float32)
+    rest = _float_fmod(net, a, b)
+    quotient = net.unary(Unary.ROUND, (a - rest) / b) - _opposes(rest, b).to(torch.float32)
+    return net.where(net.binary(Op.EQUAL, b, 0), a / b, quotient).to(dtype)
+
+
+@tensorrt_converter(acc_ops.trunc_div)
+def trunc_div(net: Builder, *, input: Operand, other: Operand) -> Value:
+    return trunc(net, input=net.binary(Op.DIV, input, other))
+
+
+@tensorrt_converter(acc_ops.gcd)
+def gcd(net: Builder, *, input: Value, other: Value) -> Value:
+    shape = net.broadcast_shape(input.shape, other.shape)
+    starts = [net.unary(Unary.ABS, net.expand(x, shape)) for x in net.aligned(input, other)]
+    loop = net.network.add_loop()
+    # Euclid's algorithm is slowest on Fibonacci numbers, which gain a bit in fewer than 1.5 steps.
+    steps = torch.iinfo(starts[0].dtype).bits * 3 // 2
+    loop.add_trip_limit(net.tensor(steps, torch.int32).trt, trt.TripLimit.COUNT)
+    recurrences = [net.layer(loop.add_recurrence(start.trt)) for start in starts]
+    a, b = map(net.output, recurrences)
+    divisor = net.maximum(b, 1)
+    for recurrence, following in zip(recurrences, (net.where(b > 0, b, a), a % divisor), strict=True):
+        recurrence.set_input(1, following.trt)
+    return net.output(loop.add_loop_output(a.trt, trt.LoopOutput.LAST_VALUE))

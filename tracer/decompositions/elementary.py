@@ -1,0 +1,121 @@
+"""Elementary functions that TensorRT lacks, accurate at the ends of their range too."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from fx2trt.tracer.decompositions.formulas import formula, polynomial
+from fx2trt.tracer.registry import aten, decomposes, prims
+
+
+@formula(aten.rsqrt, prims.rsqrt)
+def rsqrt(x: Tensor) -> Tensor:
+    return x.sqrt().reciprocal()
+
+
+@formula(prims.cbrt)
+def cbrt(x: Tensor) -> Tensor:
+    return copysign(x.abs() ** (1 / 3), x)
+
+
+@formula(aten.exp2, prims.exp2)
+def exp2(x: Tensor) -> Tensor:
+    return torch.pow(2.0, x)
+
+
+@formula(aten.expm1.default, prims.expm1)
+def expm1(x: Tensor) -> Tensor:
+    series = x * polynomial(x, [1 / math.factorial(n) for n in range(1, 8)])
+    return torch.where(x.abs() < 0.35, series, x.exp() - 1)
+
+
+@formula(aten.log2, prims.log2)
+def log2(x: Tensor) -> Tensor:
+    # Models take the floor or ceiling of it, so at a power of two it must be exact.
+    estimate = x.log() * (1 / math.log(2))
+    nearest = estimate.round()
+    return torch.where(exp2(nearest) == x, nearest, estimate)
+
+
+@formula(aten.log10.default, prims.log10)
+def log10(x: Tensor) -> Tensor:
+    estimate = x.log() * (1 / math.log(10))
+    nearest = estimate.round()
+    return torch.where(torch.pow(10.0, nearest) == x, nearest, estimate)
+
+
+@formula(aten.log1p.default, prims.log1p)
+def log1p(x: Tensor) -> Tensor:
+    ratio = x / (x + 2)
+    series = ratio * polynomial(ratio * ratio, [2 / n for n in (1, 3, 5, 7)])  # Of 2 * atanh(ratio).
+    return torch.where(x.abs() < 0.25, series, (x + 1).log())
+
+
+@formula(aten.logaddexp, operands=2)
+def logaddexp(a: Tensor, b: Tensor) -> Tensor:
+    gap = torch.where(a == b, 0.0, (a - b).abs())  # Equal infinities have no difference.
+    return torch.maximum(a, b) + log1p((-gap).exp())
+
+
+@formula(aten.logaddexp2, operands=2)
+def logaddexp2(a: Tensor, b: Tensor) -> Tensor:
+    gap = torch.where(a == b, 0.0, (a - b).abs())
+    return torch.maximum(a, b) + log1p(exp2(-gap)) * (1 / math.log(2))
+
+
+@formula(aten.xlogy, operands=2)
+def xlogy(x: Tensor, y: Tensor) -> Tensor:
+    return torch.where((x == 0) & ~y.isnan(), 0.0, x * y.log())
+
+
+@formula(aten.special_xlog1py, operands=2)
+def xlog1py(x: Tensor, y: Tensor) -> Tensor:
+    return torch.where((x == 0) & ~y.isnan(), 0.0, x * log1p(y))
+
+
+@formula(aten.hypot, prims.hypot, operands=2)
+def hypot(a: Tensor, b: Tensor) -> Tensor:
+    a, b = a.abs(), b.abs()
+    longer, shorter = torch.where(a > b, a, b), torch.where(a > b, b, a)
+    ratio = torch.where(shorter == 0, 0.0, shorter / longer)
+    return torch.where(a.isinf() | b.isinf(), math.inf, longer * (ratio * ratio + 1).sqrt())
+
+
+@formula(aten.atan2.default, prims.atan2, operands=2)
+def atan2(y: Tensor, x: Tensor) -> Tensor:
+    rise, run = y.abs(), x.abs()
+    slope = torch.where(rise == run, rise.sign(), rise / run)  # Two zeros or two infinities have no quotient.
+    return copysign(torch.where(signbit(x), math.pi - slope.atan(), slope.atan()), y)
+
+
+@decomposes(aten.signbit, prims.signbit)
+def signbit(x: Tensor) -> Tensor:
+    # Only its reciprocal tells -0.0 from 0.0.
+    return (x < 0) | (x.reciprocal() < 0) if x.is_floating_point() else x < 0
+
+
+@formula(aten.copysign.Tensor, aten.copysign.Scalar, operands=2)
+def copysign(magnitude: Tensor, sign: Tensor) -> Tensor:
+    return torch.where(signbit(sign), -magnitude.abs(), magnitude.abs())
+
+
+@formula(aten.round.decimals)
+def round_decimals(x: Tensor, *, decimals: int) -> Tensor:
+    scale = 10.0 ** abs(decimals)
+    return (x * scale).round() / scale if decimals >= 0 else (x / scale).round() * scale
+
+
+@decomposes(prims.isfinite)
+def isfinite(x: Tensor) -> Tensor:
+    return ~(x.isnan() | x.isinf())
+
+
+@decomposes(aten.fmax, prims.fmax)
+def fmax(a: Tensor, b: Tensor) -> Tensor:
+    return torch.where((a > b) | b.isnan(), a, b)
+
+
+@decomposes(aten.fmin, prims.fmin)
+def fmin(a: Tensor, b: Tensor) -> Tensor:
+    return torch.where((a < b) | b.isnan(), a, b)

@@ -1,0 +1,45 @@
+"""What the rules for mathematical functions are written with."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from fx2trt.tracer.registry import NoRule, TorchOp, decomposes
+
+Formula = TypeVar("Formula", bound=Callable[..., Tensor])
+
+
+def formula(*ops: TorchOp, operands: int = 1, first: int = 0) -> Callable[[Formula], Formula]:
+    """Declares a rule for a real function, whose `operands` arguments from position `first` are promoted.
+
+    The function gets them as tensors of at least float32, be they integers, 16-bit floats or numbers.
+    Its result is rounded once, to the type that torch gives.
+    """
+
+    def declare(function: Formula) -> Formula:
+        @decomposes(*ops)
+        def rule(*args: Any, **kwargs: Any) -> Tensor:
+            given = args[first : first + operands]
+            dtype = torch.result_type(given[0], given[-1])
+            if dtype.is_complex:
+                raise NoRule("TensorRT has no complex numbers")
+            dtype = dtype if dtype.is_floating_point else torch.get_default_dtype()
+            wide = torch.promote_types(dtype, torch.float32)
+            device = next(x.device for x in args if isinstance(x, Tensor))
+            tensors = [
+                x.to(wide) if isinstance(x, Tensor) else torch.full((), x, dtype=wide, device=device) for x in given
+            ]
+            return function(*args[:first], *tensors, *args[first + operands :], **kwargs).to(dtype)
+
+        return function
+
+    return declare
+
+
+def polynomial(x: Tensor, coefficients: Sequence[float]) -> Tensor:
+    """Horner's rule, for two or more coefficients in rising order of power."""
+    *lower, highest = coefficients
+    return functools.reduce(lambda total, term: total * x + term, reversed(lower[:-1]), x * highest + lower[-1])
