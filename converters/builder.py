@@ -302,7 +302,9 @@ class Builder:
         if not mask:
             return x
         working = x.to(torch.int32) if x.dtype == torch.bool else x
-        return self.output(self.network.add_reduce(working.trt, op, mask, keepdim)).to(x.dtype)
+        result = self.output(self.network.add_reduce(working.trt, op, mask, keepdim))
+        # Not a cast: the MAX of no integers is the most negative one.
+        return result > 0 if x.dtype == torch.bool else result
 
     def matmul(self, a: Value, b: Value, *, transpose_a: bool = False, transpose_b: bool = False) -> Value:
         """The product of operands of rank 2 or more, whose leading axes broadcast."""
