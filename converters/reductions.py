@@ -1,30 +1,101 @@
 """Ops that reduce over axes."""
 
-from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 from fx2trt.backend import trt
 from fx2trt.converters.builder import Builder
-from fx2trt.converters.registry import tensorrt_converter
+from fx2trt.converters.registry import NUMBERS, tensorrt_converter
 from fx2trt.converters.value import Value
 from fx2trt.tracer import acc_ops
+from fx2trt.tracer.acc_ops.reductions import Axes, reduced_axes
 
 Reduce = trt.ReduceOperation
-Axes = int | Sequence[int] | None
 
 
-def reduced_axes(x: Value, dim: Axes) -> Sequence[int]:
-    """For torch, no axes means all of them."""
-    return [dim] if isinstance(dim, int) else dim or range(x.ndim)
+def total_type(x: Value, dtype: torch.dtype | None) -> torch.dtype:
+    """The type of a sum or product, for which torch widens integers."""
+    return dtype or (x.dtype if x.dtype.is_floating_point else torch.int64)
 
 
-@tensorrt_converter(acc_ops.sum)
-def sum(net: Builder, *, input: Value, dim: Axes, keepdim: bool, dtype: torch.dtype | None) -> Value:
-    dtype = dtype or (input.dtype if input.dtype.is_floating_point else torch.int64)
-    return net.reduce(Reduce.SUM, input.to(dtype), reduced_axes(input, dim), keepdim)
+def widened(x: Value) -> Value:
+    """`x` in the type to accumulate it in: 16-bit floats would round and overflow on the way."""
+    return x.to(torch.float32) if x.dtype.is_floating_point else x
 
 
-@tensorrt_converter(acc_ops.mean)
-def mean(net: Builder, *, input: Value, dim: Axes, keepdim: bool, dtype: torch.dtype | None) -> Value:
-    return net.reduce(Reduce.AVG, input.to(dtype), reduced_axes(input, dim), keepdim)
+def is_nan(net: Builder, x: Value) -> Value:
+    """For floats only."""
+    return net.unary(trt.UnaryOperation.ISNAN, x)
+
+
+def positions(net: Builder, x: Value, axis: int) -> Value:
+    """The index of each item along `axis`, as int32, shaped to broadcast against `x`."""
+    count = x.shape[axis]
+    shape = [count if other == axis % x.ndim else 1 for other in range(x.ndim)]
+    return net.reshape(net.iota(count).to(torch.int32), shape)
+
+
+def _register_total(op: Any, operation: Any, on_booleans: Any = None) -> None:
+    @tensorrt_converter(op)
+    def convert(net: Builder, *, input: Value, dim: Axes, keepdim: bool, dtype: torch.dtype | None) -> Value:
+        x = input.to(total_type(input, dtype))
+        kind = on_booleans if x.dtype == torch.bool else operation
+        return net.reduce(kind, widened(x), reduced_axes(x.ndim, dim), keepdim).to(x.dtype)
+
+
+_register_total(acc_ops.sum, Reduce.SUM, on_booleans=Reduce.MAX)
+_register_total(acc_ops.prod, Reduce.PROD, on_booleans=Reduce.MIN)
+_register_total(acc_ops.mean, Reduce.AVG)
+
+
+def _register_quantifier(op: Any, operation: Any) -> None:
+    @tensorrt_converter(op)
+    def convert(net: Builder, *, input: Value, dim: Axes, keepdim: bool) -> Value:
+        # Unlike other reductions, these take an empty list of axes at its word.
+        axes = [] if dim in ([], ()) else reduced_axes(input.ndim, dim)
+        return net.reduce(operation, input.to(torch.bool), axes, keepdim)
+
+
+_register_quantifier(acc_ops.any, Reduce.MAX)
+_register_quantifier(acc_ops.all, Reduce.MIN)
+
+
+def first_extreme(net: Builder, operation: Any, x: Value, dim: int | None, keepdim: bool) -> tuple[Value, Value]:
+    """The MAX or MIN of each row, and where it first occurs. NaN beats every number.
+
+    TopK would give both, but promises nothing about ties or NaN.
+    """
+    if dim is None or not x.ndim:
+        values, indices = first_extreme(net, operation, net.reshape(x, [net.numel(x.shape)]), 0, False)
+        shape = [1] * x.ndim if keepdim else []
+        return net.reshape(values, shape), net.reshape(indices, shape)
+    best = net.reduce(operation, x, [dim], keepdim=True)
+    count, index = x.shape[dim], positions(net, x, dim)
+    candidates = net.where(net.binary(trt.ElementWiseOperation.EQUAL, x, best), index, count)
+    if x.dtype.is_floating_point:
+        candidates = net.where(is_nan(net, x), index - count, candidates)
+    first = net.reduce(Reduce.MIN, candidates, [dim], keepdim).to(torch.int64)
+    return best if keepdim else net.squeeze(best, dim), net.where(first < 0, first + count, first)
+
+
+def _register_extreme(operation: Any, over_axes: Any, over_all: Any, with_index: Any, index_only: Any) -> None:
+    @tensorrt_converter(over_axes)
+    def convert_over_axes(net: Builder, *, input: Value, dim: Axes, keepdim: bool) -> Value:
+        return net.reduce(operation, input, reduced_axes(input.ndim, dim), keepdim)
+
+    @tensorrt_converter(over_all)
+    def convert_over_all(net: Builder, *, input: Value) -> Value:
+        return net.reduce(operation, input, range(input.ndim))
+
+    @tensorrt_converter(with_index)
+    def convert_with_index(net: Builder, *, input: Value, dim: int | None, keepdim: bool) -> tuple[Value, Value]:
+        return first_extreme(net, operation, input, dim, keepdim)
+
+    @tensorrt_converter(index_only, dtypes=NUMBERS)
+    def convert_index_only(net: Builder, *, input: Value, dim: int | None, keepdim: bool) -> Value:
+        return first_extreme(net, operation, input, dim, keepdim)[1]
+
+
+_register_extreme(Reduce.MAX, acc_ops.amax, acc_ops.max_full_reduce, acc_ops.max_dim_reduce, acc_ops.argmax)
+_register_extreme(Reduce.MIN, acc_ops.amin, acc_ops.min_full_reduce, acc_ops.min_dim_reduce, acc_ops.argmin)
