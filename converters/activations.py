@@ -10,9 +10,9 @@ from fx2trt.converters.registry import FLOATS, NUMBERS, tensorrt_converter
 from fx2trt.converters.support import is_constant
 from fx2trt.converters.value import Operand, Value
 from fx2trt.tracer import acc_ops
+from fx2trt.tracer.acc_ops.activations import SELU_ALPHA, SELU_SCALE
 
 Activation = trt.ActivationType
-_SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
 
 def _symbolic_parameter(*, input: torch.Tensor, **parameters: object) -> str | None:
@@ -59,7 +59,7 @@ def elu(net: Builder, *, input: Value, alpha: float, inplace: bool) -> Value:
 
 @tensorrt_converter(acc_ops.selu, dtypes=FLOATS)
 def selu(net: Builder, *, input: Value, inplace: bool) -> Value:
-    return net.activation(Activation.SELU, input, _SELU_ALPHA, _SELU_SCALE)
+    return net.activation(Activation.SELU, input, SELU_ALPHA, SELU_SCALE)
 
 
 @tensorrt_converter(acc_ops.hardtanh, dtypes=NUMBERS)

@@ -52,16 +52,17 @@ _register_random(acc_ops.rand, trt.FillOperation.RANDOM_UNIFORM)
 _register_random(acc_ops.randn, trt.FillOperation.RANDOM_NORMAL)
 
 
-def _fractional_dynamic_range(*, start: Any, end: Any, step: Any, **_: Any) -> str | None:
-    bounds = (start, end, step)
-    is_exact = all(isinstance(b, int | torch.SymInt) for b in bounds) or all(isinstance(b, int | float) for b in bounds)
-    return None if is_exact else "the length of a fractional range over a dynamic size needs float64"
-
-
-@tensorrt_converter(acc_ops.arange, unless=_fractional_dynamic_range)
+@tensorrt_converter(acc_ops.arange)
 def arange(net: Builder, *, start: Any, end: Any, step: Any, dtype: torch.dtype | None, device: Any) -> Value:
     if not any(isinstance(bound, Value) for bound in (start, end, step)):
         return net.constant(torch.arange(start, end, step, dtype=dtype))
     count = net.maximum(-((start - end) // step), 0)
     items: Value = net.iota(count) * step + start
     return items.to(dtype)
+
+
+@tensorrt_converter(acc_ops.linspace)
+def linspace(
+    net: Builder, *, start: float, end: float, steps: int, base: float | None, dtype: torch.dtype | None, device: Any
+) -> Value:
+    return net.constant(acc_ops.linspace(start=start, end=end, steps=steps, base=base, dtype=dtype))

@@ -6,6 +6,8 @@ from torch import Tensor
 
 from fx2trt.tracer.registry import acc_op, aten, decomposes
 
+SELU_ALPHA, SELU_SCALE = 1.6732632423543772, 1.0507009873554805
+
 
 @acc_op(aten.relu)
 def relu(*, input: Tensor, inplace: bool = False) -> Tensor:

@@ -84,7 +84,17 @@ def arange(*, start: Any, end: Any, step: Any, dtype: torch.dtype | None = None,
     return torch.arange(start, end, step, dtype=dtype, device=device)
 
 
-@decomposes(aten.arange)
-def _arange(*bounds: Any, dtype: torch.dtype | None, device: Device) -> Tensor:
-    start, end, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
-    return arange(start=start, end=end, step=step, dtype=dtype, device=device)
+@acc_op()
+def linspace(
+    *,
+    start: float,
+    end: float,
+    steps: int,
+    base: float | None = None,
+    dtype: torch.dtype | None = None,
+    device: Device = None,
+) -> Tensor:
+    """Evenly spaced values between constants or, given a `base`, its powers with those exponents."""
+    if base is None:
+        return torch.linspace(start, end, steps, dtype=dtype, device=device)
+    return torch.logspace(start, end, steps, base, dtype=dtype, device=device)

@@ -119,3 +119,47 @@ def fmax(a: Tensor, b: Tensor) -> Tensor:
 @decomposes(aten.fmin, prims.fmin)
 def fmin(a: Tensor, b: Tensor) -> Tensor:
     return torch.where((a < b) | b.isnan(), a, b)
+
+
+def _times_power_of_two(x: Tensor, exponent: Tensor) -> Tensor:
+    """In three steps, since the power alone may be out of range where the product is not."""
+    exponent = exponent.clamp(-300, 300) if x.dtype == torch.float32 else exponent
+    third = (exponent / 3).trunc()
+    return x * exp2(third) * exp2(third) * exp2(exponent - 2 * third)
+
+
+@decomposes(aten.ldexp.Tensor)
+def ldexp(x: Tensor, exponent: Tensor) -> Tensor:
+    if exponent.is_floating_point() or not x.is_floating_point():
+        return x * torch.pow(2.0, exponent)
+    wide = torch.promote_types(x.dtype, torch.float32)
+    return _times_power_of_two(x.to(wide), exponent.to(wide)).to(x.dtype)
+
+
+@decomposes(aten.frexp.Tensor, prims.frexp)
+def frexp(input: Tensor) -> tuple[Tensor, Tensor]:
+    x = input.to(torch.promote_types(input.dtype, torch.float32))
+    is_ordinary = isfinite(x) & (x != 0)
+    nearest = torch.where(is_ordinary, (x.abs().log() * (1 / math.log(2))).round(), 0.0)
+    scaled = _times_power_of_two(x, -nearest)
+    is_over = is_ordinary & (scaled.abs() >= 1)
+    return torch.where(is_over, scaled / 2, scaled).to(input.dtype), nearest.int() + is_over
+
+
+@decomposes(aten.nextafter, prims.nextafter)
+def nextafter(input: Tensor, other: Tensor) -> Tensor:
+    dtype = torch.result_type(input, other)
+    limits = torch.finfo(dtype)
+    x, target = (tensor.to(dtype).to(torch.promote_types(dtype, torch.float32)) for tensor in (input, other))
+    mantissa, exponent = frexp(x)
+    direction = torch.where(target > x, 1.0, -1.0)
+    # Below a power of two, the numbers lie twice as close.
+    spacing = torch.where(mantissa * direction == -0.5, limits.eps / 4, limits.eps / 2).to(x.dtype)
+    step = torch.where(x == 0, 0.0, ldexp(spacing, exponent)).clamp(min=limits.smallest_normal * limits.eps)
+    moved = torch.where(x.isinf(), x.sign() * limits.max, x + direction * step)
+    return torch.where((x == target) | target.isnan(), target, moved).to(dtype)
+
+
+@formula(aten.angle)
+def angle(x: Tensor) -> Tensor:
+    return torch.where(x.isnan(), x, (x < 0).to(x.dtype) * math.pi)

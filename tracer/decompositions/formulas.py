@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
+from numpy.polynomial import chebyshev
 from torch import Tensor
 
 from fx2trt.tracer.registry import NoRule, TorchOp, decomposes
@@ -43,3 +44,14 @@ def polynomial(x: Tensor, coefficients: Sequence[float]) -> Tensor:
     """Horner's rule, for two or more coefficients in rising order of power."""
     *lower, highest = coefficients
     return functools.reduce(lambda total, term: total * x + term, reversed(lower[:-1]), x * highest + lower[-1])
+
+
+def fitted(function: Callable[[Tensor], Tensor], low: float, high: float) -> Callable[[Tensor], Tensor]:
+    """A polynomial that is within float32 rounding of the smooth `function`, from `low` to `high`.
+
+    It is the Chebyshev series of the function's float64 values, cut off where its terms stop mattering.
+    """
+    middle, radius = (low + high) / 2, (high - low) / 2
+    series = chebyshev.chebinterpolate(lambda t: function(torch.from_numpy(t * radius + middle)).numpy(), 23)
+    coefficients = chebyshev.cheb2poly(chebyshev.chebtrim(series, 3e-8 * abs(series).max())).tolist()
+    return lambda x: polynomial((x - middle) * (1 / radius), coefficients)

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fx2trt.tracer.registry import NoRule, aten, decomposes, prims
+from fx2trt.tracer.registry import aten, decomposes, prims
 
 
 @decomposes(
@@ -12,13 +12,6 @@ from fx2trt.tracer.registry import NoRule, aten, decomposes, prims
     *(aten.lift_fresh_copy, aten.positive, prims.clone, prims.view_of),
 )
 def identity(input: Tensor) -> Tensor:
-    return input
-
-
-@decomposes(aten.dropout, aten.feature_dropout, aten.alpha_dropout, aten.feature_alpha_dropout)
-def dropout(input: Tensor, p: float, train: bool) -> Tensor:
-    if train and p > 0:
-        raise NoRule("dropout is asked for with training=True, even in eval mode; pass training=self.training")
     return input
 
 
