@@ -20,8 +20,9 @@ from fx2trt.errors import UnsupportedError
 from fx2trt.structure import Structure
 from fx2trt.tracer.mappings import MAPPINGS, whole_targets
 from fx2trt.tracer.origin import REDIRECT_FILE, origin_in_frames
+from fx2trt.tracer.recurrence import recurrent_call, recurrent_shapes
 from fx2trt.tracer.registry import ACC_OPS, Function, acc_op_listener
-from fx2trt.tracer.torch_internals import as_overloads, graph_being_traced, unset_fake_temporarily, version_of
+from fx2trt.tracer.torch_internals import WriteWatcher, as_overloads, graph_being_traced, unset_fake_temporarily
 
 ORIGIN_KEY = "fx2trt_origin"
 
@@ -69,10 +70,10 @@ def _run(tensors: list[torch.Tensor], sizes: list[int], index: int) -> list[torc
     call = _calls.get()[index]
     with _set(_interceptor, None), _set(acc_op_listener, None):
         args, kwargs = call.rebuild_arguments(tensors, sizes)
-        versions = [version_of(tensor) for tensor in tensors if not tensor.is_inference()]
         results: list[Any] = []
-        call.result = structure.flatten(call.function(*args, **kwargs), "result", results)
-    if versions != [version_of(tensor) for tensor in tensors if not tensor.is_inference()]:
+        with WriteWatcher() as watcher:
+            call.result = structure.flatten(call.function(*args, **kwargs), "result", results)
+    if any(a.untyped_storage() is b.untyped_storage() for a in tensors for b in watcher.written):
         raise UnsupportedError(f"{call.name} writes to its argument, so it can't be kept as one node.")
     if not results or not all(isinstance(result, torch.Tensor) for result in results):
         raise UnsupportedError(f"{call.name} can be kept as one node only if it returns tensors.")
@@ -134,6 +135,8 @@ class Interceptor(TorchFunctionMode):
         is_method = name in self._targets and getattr(torch.Tensor, name) is func
         if is_method or (func in self._targets and _is_builtin(func)):
             return self._call(name if is_method else func, func, None, *args, **(kwargs or {}))
+        if _interceptor.get() is self and (recurrent := recurrent_call(func, args, kwargs or {}, self._targets)):
+            return _hide(recurrent[0], recurrent_shapes, (), recurrent[1])
         result = func(*args, **(kwargs or {}))
         _mark_new_nodes()
         return result

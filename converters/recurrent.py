@@ -1,0 +1,123 @@
+"""LSTM, GRU and plain RNN: one TensorRT loop for each layer and direction."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fx2trt.backend import trt
+from fx2trt.converters.builder import Builder
+from fx2trt.converters.loops import Loop
+from fx2trt.converters.registry import FLOATS, tensorrt_converter
+from fx2trt.converters.value import Value
+from fx2trt.tracer import acc_ops
+
+Activation = trt.ActivationType
+Cell = Callable[[Builder, Value, Value, Sequence[Value]], list[Value]]
+"""Gives the next state from the input's share of the gates, the hidden state's share, and the state."""
+
+
+@dataclass(frozen=True)
+class _Weights:
+    """The parameters of one layer in one direction."""
+
+    input: Value
+    hidden: Value
+    input_bias: Value | None
+    hidden_bias: Value | None
+    projection: Value | None
+
+
+def _by_layer(params: Sequence[Value], count: int, has_biases: bool) -> list[_Weights]:
+    each = len(params) // count
+    groups = [params[start : start + each] for start in range(0, len(params), each)]
+    return [
+        _Weights(group[0], group[1], *(group[2:4] if has_biases else (None, None)), group[-1] if each % 2 else None)
+        for group in groups
+    ]
+
+
+def _linear(net: Builder, x: Value, weight: Value, bias: Value | None = None) -> Value:
+    product = net.matmul(x, weight, transpose_b=True)
+    return product if bias is None else product + bias
+
+
+def _gates(net: Builder, x: Value, count: int) -> list[Value]:
+    width = x.shape[1] // count
+    return [net.narrow(x, 1, gate * width, width) for gate in range(count)]
+
+
+def _lstm_cell(net: Builder, from_input: Value, from_hidden: Value, state: Sequence[Value]) -> list[Value]:
+    admit, keep, candidate, emit = _gates(net, from_input + from_hidden, 4)
+    admit, keep, emit = (net.activation(Activation.SIGMOID, gate) for gate in (admit, keep, emit))
+    memory = keep * state[1] + admit * net.activation(Activation.TANH, candidate)
+    return [emit * net.activation(Activation.TANH, memory), memory]
+
+
+def _gru_cell(net: Builder, from_input: Value, from_hidden: Value, state: Sequence[Value]) -> list[Value]:
+    inputs, hiddens = _gates(net, from_input, 3), _gates(net, from_hidden, 3)
+    reset, keep = (net.activation(Activation.SIGMOID, inputs[gate] + hiddens[gate]) for gate in range(2))
+    candidate = net.activation(Activation.TANH, inputs[2] + reset * hiddens[2])
+    return [candidate + keep * (state[0] - candidate)]
+
+
+def _plain_cell(activation: Any) -> Cell:
+    return lambda net, from_input, from_hidden, state: [net.activation(activation, from_input + from_hidden)]
+
+
+def _run(
+    net: Builder, cell: Cell, weights: _Weights, x: Value, first: Sequence[Value], *, time_axis: int, reverse: bool
+) -> tuple[Value, list[Value]]:
+    """The hidden state at each step of `x`, and the last state."""
+    # The input's share needs no state, so one product outside the loop serves all steps.
+    from_inputs = _linear(net, x, weights.input, weights.input_bias)
+    loop = Loop(net, x.shape[time_axis])
+    state = [loop.carry(part) for part in first]
+    from_hidden = _linear(net, state[0], weights.hidden, weights.hidden_bias)
+    following = cell(net, loop.items(from_inputs, time_axis, reverse=reverse), from_hidden, state)
+    if weights.projection is not None:
+        following[0] = _linear(net, following[0], weights.projection)
+    for part, successor in zip(state, following, strict=True):
+        loop.update(part, successor)
+    return loop.stack(following[0], time_axis, reverse=reverse), [loop.last(part) for part in state]
+
+
+def _drops_out(*, dropout: float, train: bool, num_layers: int, **_: Any) -> str | None:
+    is_random = train and dropout > 0 and num_layers > 1
+    return "dropout between its layers is asked for with train=True, even in eval mode" if is_random else None
+
+
+def _register(op: Any, cell: Cell) -> None:
+    @tensorrt_converter(op, dtypes=FLOATS, unless=_drops_out)
+    def convert(
+        net: Builder,
+        *,
+        input: Value,
+        hx: Value | Sequence[Value],
+        params: Sequence[Value],
+        has_biases: bool,
+        num_layers: int,
+        dropout: float,
+        train: bool,
+        bidirectional: bool,
+        batch_first: bool,
+    ) -> tuple[Value, ...]:
+        directions = (False, True) if bidirectional else (False,)
+        weights = _by_layer(params, num_layers * len(directions), has_biases)
+        x = input
+        finals: list[list[Value]] = []
+        for _ in range(num_layers):
+            outputs = []
+            for reverse in directions:
+                row = len(finals)
+                first = [net.take(part, 0, row) for part in ([hx] if isinstance(hx, Value) else hx)]
+                output, last = _run(net, cell, weights[row], x, first, time_axis=int(batch_first), reverse=reverse)
+                outputs.append(output)
+                finals.append([net.unsqueeze(part, 0) for part in last])
+            x = net.concat(outputs, 2)
+        return x, *(net.concat(rows, 0) for rows in zip(*finals, strict=True))
+
+
+_register(acc_ops.lstm, _lstm_cell)
+_register(acc_ops.gru, _gru_cell)
+_register(acc_ops.rnn_tanh, _plain_cell(Activation.TANH))
+_register(acc_ops.rnn_relu, _plain_cell(Activation.RELU))

@@ -1,0 +1,46 @@
+"""Keeps recurrent networks from torch.export, which unrolls them to find their shapes and so fixes their length."""
+
+import inspect
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fx2trt.errors import UnsupportedError
+from fx2trt.tracer import acc_ops
+from fx2trt.tracer.registry import Function, aten
+
+_SPELLINGS = {
+    spelling: op
+    for op in (acc_ops.lstm, acc_ops.gru, acc_ops.rnn_tanh, acc_ops.rnn_relu)
+    for spelling in (getattr(torch, op.__name__), getattr(aten, op.__name__), getattr(aten, op.__name__).input)
+}
+
+
+def recurrent_call(
+    function: Function, args: Sequence[Any], kwargs: Mapping[str, Any], claimed: Collection[Any]
+) -> tuple[Function, dict[str, Any]] | None:
+    """The acc_op and keywords of a recurrent call, unless a user has `claimed` its torch op."""
+    op = _SPELLINGS.get(function)
+    if op is None or any(_SPELLINGS.get(target) is op for target in claimed):
+        return None
+    keywords = {**dict(zip(inspect.signature(op).parameters, args, strict=False)), **kwargs}
+    if not isinstance(keywords.get("has_biases"), bool) or "batch_sizes" in keywords:
+        raise UnsupportedError(
+            "The steps of a PackedSequence depend on data. Pass the padded batch, and gather each "
+            "sequence's output at its own length."
+        )
+    # Under autocast, only torch knows in which type it computes.
+    return None if torch.is_autocast_enabled(keywords["input"].device.type) else (op, keywords)
+
+
+def recurrent_shapes(
+    *, input: Tensor, hx: Tensor | Sequence[Tensor], bidirectional: bool, batch_first: bool, **_: Any
+) -> tuple[Tensor, ...]:
+    """Empty tensors in place of the results of a recurrent acc_op."""
+    state = [hx] if isinstance(hx, Tensor) else hx
+    if any(part.shape[1] != input.shape[0 if batch_first else 1] for part in state):
+        raise UnsupportedError("The state of a recurrent network has another batch size than its input.")
+    width = state[0].shape[2] * (2 if bidirectional else 1)
+    return input.new_empty(*input.shape[:2], width), *(part.new_empty(part.shape) for part in state)
