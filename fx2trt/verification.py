@@ -18,6 +18,14 @@ from fx2trt.tracer.registry import ACC_OPS
 
 _NOISE_TRIALS = 3
 _NOISE_ALLOWED = 8
+_KEEP_ORDER = (
+    acc_ops.contiguous,
+    acc_ops.flatten,
+    acc_ops.reshape,
+    acc_ops.squeeze,
+    acc_ops.to_dtype,
+    acc_ops.unsqueeze,
+)
 
 
 @dataclass(frozen=True)
@@ -96,8 +104,9 @@ class Verifier:
     ) -> float:
         """Indices may differ where the values that they pick are tied."""
         node = outputs_of(self.traced.graph)[index]
-        source = node.kwargs["input"] if node.target is acc_ops.getitem else node
-        assert isinstance(source, fx.Node)
+        while node.target in _KEEP_ORDER:
+            node = _input_of(node)
+        source = _input_of(node) if node.target is acc_ops.getitem and _is_tuple(_input_of(node)) else node
         picks = ACC_OPS[source.target].picks if source.target in ACC_OPS else None
         if picks is None:
             return math.inf
@@ -105,10 +114,25 @@ class Verifier:
         with torch.no_grad():
             interpreter.run(*tensors, *self.traced.state)
         kwargs = with_values(source.kwargs, interpreter.env.__getitem__)
+        indices = interpreter.env[node]
+        if source is not node and indices is not interpreter.env[source][-1]:  # These are the values.
+            return math.inf
         try:
-            return relative_error(picks(ours.to(theirs.device), **kwargs), picks(theirs, **kwargs))
+            return relative_error(
+                *(picks(each.to(indices).reshape(indices.shape), **kwargs) for each in (ours, theirs))
+            )
         except (IndexError, RuntimeError):  # Our indices are out of range.
             return math.inf
+
+
+def _input_of(node: fx.Node) -> fx.Node:
+    source = node.kwargs["input"]
+    assert isinstance(source, fx.Node)
+    return source
+
+
+def _is_tuple(node: fx.Node) -> bool:
+    return isinstance(node.meta["val"], tuple | list)
 
 
 def _magnitude(tensor: torch.Tensor) -> float:
