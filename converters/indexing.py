@@ -1,23 +1,44 @@
-"""Ops that read or write at positions given by tensors."""
+"""Ops that read at positions given by tensors, or by strides."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from fx2trt.backend import trt
 from fx2trt.converters.builder import Builder
-from fx2trt.converters.registry import INTS, tensorrt_converter
-from fx2trt.converters.value import Value
+from fx2trt.converters.registry import tensorrt_converter
+from fx2trt.converters.support import is_constant
+from fx2trt.converters.value import Size, Value
 from fx2trt.tracer import acc_ops
+
+
+def with_size(shape: Sequence[Size], axis: int, size: Size) -> list[Size]:
+    return [size if other == axis else own for other, own in enumerate(shape)]
+
+
+def from_start(net: Builder, index: Value, size: Size) -> Value:
+    """`index` with its negative items counted from the start of an axis of `size`."""
+    if index.constant is not None and not (index.constant < 0).any():
+        return index
+    if index.constant is not None and isinstance(size, int):
+        return net.constant(index.constant % size)
+    return net.where(index < 0, index + size, index)
+
+
+def gather_items(net: Builder, x: Value, axis: int, index: Value) -> Value:
+    layer = net.layer(net.network.add_gather_v2(x.trt, index.trt, trt.GatherMode.ELEMENT))
+    layer.axis = axis
+    return net.output(layer)
 
 
 @tensorrt_converter(acc_ops.gather)
 def gather(net: Builder, *, input: Value, dim: int, index: Value, sparse_grad: bool) -> Value:
-    data, positions = net.tensor(input, rank=1), net.tensor(index, rank=1)
-    layer = net.layer(net.network.add_gather_v2(data.trt, positions.trt, trt.GatherMode.ELEMENT))
-    layer.axis = dim % data.ndim
-    return net.output(layer) if index.ndim else net.reshape(net.output(layer), ())
+    if 0 in index.dims:  # Torch then asks nothing of its rank.
+        return net.full(index.shape, 0, input.dtype)
+    data = net.tensor(input, rank=1)
+    items = gather_items(net, data, dim % data.ndim, net.tensor(index, rank=1))
+    return items if index.ndim else net.reshape(items, ())
 
 
 @tensorrt_converter(acc_ops.index_select)
@@ -25,47 +46,71 @@ def index_select(net: Builder, *, input: Value, dim: int, index: Value) -> Value
     return net.take(input, dim, net.tensor(index, rank=1)) if input.ndim else input
 
 
-def _renormalises(*, max_norm: float | None, **_: Any) -> str | None:
-    return None if max_norm is None else "max_norm rewrites the table on each call"
+class Selection(NamedTuple):
+    """Advanced indexing, recast as one index into one axis."""
+
+    data: Value
+    """The tensor with its indexed axes merged into `axis`."""
+    axis: int
+    index: Value
+    """Non-negative, and of the shape that the indices broadcast to."""
+    order: list[int]
+    """How the axes were permuted before they were merged."""
 
 
-@tensorrt_converter(acc_ops.embedding, dtypes=INTS, unless=_renormalises)
-def embedding(
-    net: Builder,
-    *,
-    input: Value,
-    weight: Value,
-    padding_idx: int | None,
-    max_norm: None,
-    norm_type: float,
-    scale_grad_by_freq: bool,
-    sparse: bool,
-) -> Value:
-    # The other arguments shape gradients only.
-    return net.take(weight, 0, input)
+def select(net: Builder, x: Value, indices: Sequence[Value | None]) -> Selection:
+    by_axis = {axis: part for axis, part in enumerate(_without_masks(net, indices)) if part is not None}
+    axes, order = list(by_axis), list(range(x.ndim))
+    first = axes[0]
+    if axes != order[first : first + len(axes)]:  # Separated indices put their axes in front.
+        first, order = 0, [*axes, *(axis for axis in order if axis not in by_axis)]
+
+    index, *others = (from_start(net, part, x.shape[axis]).to(torch.int64) for axis, part in by_axis.items())
+    for axis, part in zip(axes[1:], others, strict=True):
+        size = x.shape[axis]
+        if index.constant is not None and part.constant is not None and isinstance(size, int):
+            index = net.constant(index.constant * size + part.constant)
+        else:
+            index = index * size + part
+    data, stop = net.permute(x, order), first + len(axes)
+    if others:
+        data = net.reshape(data, [*data.shape[:first], net.numel(data.shape[first:stop]), *data.shape[stop:]])
+    return Selection(data, first, index, order)
 
 
-def _selects_by_mask(*, input: torch.Tensor, indices: Sequence[torch.Tensor | None]) -> str | None:
-    has_mask = any(part is not None and part.dtype not in INTS for part in indices)
-    return "indexing with a mask gives a size that depends on data; use torch.where" if has_mask else None
+def _without_masks(net: Builder, indices: Sequence[Value | None]) -> list[Value | None]:
+    """`indices` with the coordinates of its true items in place of each mask, which is constant."""
+    parts: list[Value | None] = []
+    for part in indices:
+        if part is None or part.dtype != torch.bool:
+            parts.append(part)
+        else:
+            assert part.constant is not None
+            parts += map(net.constant, part.constant.nonzero(as_tuple=True))
+    return parts
+
+
+def masks_among(indices: Sequence[torch.Tensor | None]) -> list[torch.Tensor]:
+    return [part for part in indices if part is not None and part.dtype == torch.bool]
+
+
+def _selects_by_mask(*, indices: Sequence[torch.Tensor | None], **_: Any) -> str | None:
+    if not all(map(is_constant, masks_among(indices))):
+        return "selecting by a mask gives a size that depends on the values in a tensor; use torch.where"
+    return None if all(mask.ndim for mask in masks_among(indices)) else "a mask has no axis; index with None instead"
 
 
 @tensorrt_converter(acc_ops.index, unless=_selects_by_mask)
 def index(net: Builder, *, input: Value, indices: Sequence[Value | None]) -> Value:
-    positions = {
-        axis: net.where(part < 0, part + input.shape[axis], part)
-        for axis, part in enumerate(indices)
-        if part is not None
-    }
-    axes = list(positions)
-    if len(axes) == 1:
-        return net.take(input, axes[0], positions[axes[0]])
-    shape = net.broadcast_shape(*(part.shape for part in positions.values()))
-    points = net.concat([net.unsqueeze(net.expand(part, shape), -1) for part in positions.values()], -1)
-    data = net.permute(input, [*axes, *(axis for axis in range(input.ndim) if axis not in positions)])
-    picked = net.output(net.network.add_gather_v2(data.trt, points.trt, trt.GatherMode.ND))
-    if axes != list(range(axes[0], axes[-1] + 1)):
-        return picked
-    # The axes of adjacent indices take their place; those of separated ones come first.
-    new, before = len(shape), axes[0]
-    return net.permute(picked, [*range(new, new + before), *range(new), *range(new + before, picked.ndim)])
+    selection = select(net, input, indices)
+    return net.take(selection.data, selection.axis, selection.index)
+
+
+@tensorrt_converter(acc_ops.as_strided)
+def as_strided(
+    net: Builder, *, input: Value, size: Sequence[Size], stride: Sequence[Size], storage_offset: Size
+) -> Value:
+    positions = net.tensor(storage_offset)
+    for count, step in zip(size, stride, strict=True):
+        positions = net.unsqueeze(positions, -1) + net.iota(count) * step
+    return net.take(net.reshape(input, [net.numel(input.shape)]), 0, positions)

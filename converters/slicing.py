@@ -90,10 +90,11 @@ def slice_scatter(
 ) -> Value:
     size, src = input.shape[dim], src.to(input.dtype)
     first, count, _ = slice_bounds(net, size, slice(start, stop, step))
-    if isinstance(step, int) and step == 1:
+    if isinstance(step, int) and step == 1 and not any(isinstance(bound, Value) for bound in (start, stop)):
         before = [] if start is None else [net.narrow(input, dim, 0, first)]
         after = [] if stop is None else [net.narrow(input, dim, first + count, size - first - count)]
         return net.concat([*before, src, *after], dim)
+    # Bounds that come from data must size nothing, so this form only chooses by them.
     offset = net.iota(size) - first
     is_replaced = (offset > -1) & (offset < count * step) & net.equal(offset % step, 0)
     return net.take(net.concat([input, src], dim), dim, net.where(is_replaced, size + offset // step, net.iota(size)))

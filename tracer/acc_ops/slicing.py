@@ -40,7 +40,15 @@ def _slice(input: Tensor, dim: int, start: int | None, end: int | None, step: in
     start, end = _open_ended(start, end)
     if start is None and end is None and statically_known_true(step == 1):
         return input
-    return getitem(input=input, idx=_along(input, dim, slice(start, end, step)))
+    part = getitem(input=input, idx=_along(input, dim, slice(start, end, step)))
+    if start is not None and example_of(start) is None and example_of(part.shape[dim]) is not None:
+        return _from_data(input, dim, start, part.shape[dim], step)
+    return part
+
+
+def _from_data(input: Tensor, dim: int, start: int, length: int, step: int) -> Tensor:
+    """A slice of known length whose start comes from data, as indices may and the bounds of a slice may not."""
+    return input[_along(input, dim, torch.arange(length, device=input.device) * step + start)]
 
 
 @acc_op()
@@ -50,8 +58,8 @@ def slice_tensor(*, input: Tensor, dim: int, start: int | None, stop: int | None
 
 @decomposes(aten.narrow.default, aten.narrow_copy.default)
 def _narrow(input: Tensor, dim: int, start: int, length: int) -> Tensor:
-    if example_of(start) is None:  # It comes from data, as indices may and the bounds of a slice may not.
-        return input[_along(input, dim, torch.arange(length, device=input.device) + start)]
+    if example_of(start) is None:
+        return _from_data(input, dim, start, length, 1)
     start = start + input.shape[dim] if start < 0 else start
     return slice_tensor(input=input, dim=dim, start=start, stop=start + length, step=1)
 

@@ -1,0 +1,191 @@
+"""Ops that write at positions given by tensors."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from fx2trt.converters.builder import Builder, is_static
+from fx2trt.converters.indexing import from_start, masks_among, select, with_size
+from fx2trt.converters.reductions import positions, widened
+from fx2trt.converters.registry import tensorrt_converter
+from fx2trt.converters.scans import cumsum
+from fx2trt.converters.segments import COMBINE, group, pick, scatter_items
+from fx2trt.converters.support import is_constant
+from fx2trt.converters.value import Operand, Size, Value
+from fx2trt.tracer import acc_ops
+
+
+def _fitted(net: Builder, x: Value, shape: Sequence[Size], fill: Operand) -> Value:
+    """`x` cut or filled up to `shape`, at the end of each axis."""
+    if x.constant is not None and is_static(shape) and not isinstance(fill, Value):
+        amounts: list[Any] = [part for own, size in zip(x.dims, shape, strict=True) for part in (size - own, 0)]
+        return net.constant(F.pad(x.constant, amounts[::-1], value=fill))
+    return net.slice(x, [0] * x.ndim, shape, fill=fill)
+
+
+def _write(
+    net: Builder, x: Value, axis: int, index: Value, src: Value, reduce: str | None = None, include_self: bool = True
+) -> Value:
+    """Scatters `src`, which is as large as `x` but for `axis`. On those axes `index` is too, or has size 1."""
+    size, count = x.shape[axis], index.shape[axis]
+    if 0 in index.dims or 0 in x.dims:
+        return x
+    if reduce is None and _is_free_of_repeats(index, axis):
+        return scatter_items(net, x, axis, net.expand(index, src.shape), src)
+
+    # One more item, bound for a spare slot, is sorted last. It is what slots read that nothing is written to.
+    keys = _fitted(net, index.to(torch.int64), with_size(index.shape, axis, count + 1), size)
+    src = _fitted(net, src, with_size(src.shape, axis, count + 1), 0)
+    runs, sources = group(net, keys, axis, size)
+    own, following = (net.narrow(runs.keys, axis, start, count) for start in (0, 1))
+    ends_run = own < following
+    ends = net.full(with_size(index.shape, axis, size + 1), count, torch.int64)
+    places = net.where(ends_run, positions(net, index, axis).to(torch.int64), count)
+    ends = net.narrow(scatter_items(net, ends, axis, net.where(ends_run, own, size), places), axis, 0, size)
+    if reduce is None:
+        return net.where(ends < count, pick(net, src, axis, pick(net, sources, axis, ends)), x)
+
+    combine = COMBINE[reduce]
+    result = pick(net, runs.scan(combine, pick(net, widened(src), axis, sources)), axis, ends)
+    if include_self:
+        result = combine(widened(x), result)
+    if reduce == "mean":
+        terms = pick(net, runs.scan(combine, net.full(keys.shape, 1, torch.int32)), axis, ends) + int(include_self)
+        result = result / terms if x.dtype.is_floating_point else result // terms
+    return net.where(ends < count, result.to(x.dtype), x)
+
+
+def _is_free_of_repeats(index: Value, axis: int) -> bool:
+    if index.constant is None:
+        return index.dims[axis] == 1
+    return bool(index.constant.sort(dim=axis).values.diff(dim=axis).all())
+
+
+def _write_items(net: Builder, x: Value, dim: int, index: Value, src: Value, *how: Any) -> Value:
+    """Torch's scatter, whose index may be smaller than `x` and `src`."""
+    if 0 in index.dims:
+        return x
+    data, index, src = (net.tensor(part, rank=1) for part in (x, index, src))
+    axis = dim % data.ndim
+    shape = with_size(data.shape, axis, index.shape[axis])
+    if not is_static(shape) or src.dims != tuple(shape):
+        src = _fitted(net, src, shape, 0)
+    if is_static(shape) and index.dims == tuple(shape):
+        result = _write(net, data, axis, index, src, *how)
+    else:
+        # Lines that the index leaves out write to a slot beyond the end.
+        size = data.shape[axis]
+        longer = _fitted(net, data, with_size(data.shape, axis, size + 1), 0)
+        result = net.narrow(_write(net, longer, axis, _fitted(net, index, shape, size), src, *how), axis, 0, size)
+    return result if x.ndim else net.reshape(result, ())
+
+
+def _write_slices(net: Builder, x: Value, dim: int, index: Value, source: Value, *how: Any) -> Value:
+    """Writes whole slices of `x`, at an `index` of one axis or none."""
+    data, source = net.tensor(x, rank=1), net.tensor(source, rank=1)
+    axis = dim % data.ndim
+    index = net.reshape(index, with_size([1] * data.ndim, axis, net.numel(index.shape)))
+    result = _write(net, data, axis, index, source, *how)
+    return result if x.ndim else net.reshape(result, ())
+
+
+@tensorrt_converter(acc_ops.scatter)
+def scatter(net: Builder, *, input: Value, dim: int, index: Value, src: Operand) -> Value:
+    if isinstance(src, Value) and not src.is_number:
+        return _write_items(net, input, dim, index, src)
+    if 0 in index.dims:
+        return input
+    data, index = net.tensor(input, rank=1), net.tensor(index, rank=1)
+    result = scatter_items(net, data, dim % data.ndim, index, net.full(index.shape, src, input.dtype))
+    return result if input.ndim else net.reshape(result, ())
+
+
+@tensorrt_converter(acc_ops.scatter_reduce)
+def scatter_reduce(
+    net: Builder, *, input: Value, dim: int, index: Value, src: Value, reduce: str, include_self: bool
+) -> Value:
+    return _write_items(net, input, dim, index, src, reduce, include_self)
+
+
+@tensorrt_converter(acc_ops.index_copy)
+def index_copy(net: Builder, *, input: Value, dim: int, index: Value, source: Value) -> Value:
+    return _write_slices(net, input, dim, index, source)
+
+
+@tensorrt_converter(acc_ops.index_add)
+def index_add(net: Builder, *, input: Value, dim: int, index: Value, source: Value, alpha: Operand) -> Value:
+    if isinstance(alpha, Value) or alpha != 1:
+        source = widened(source) * net.tensor(alpha, widened(source).dtype)
+    return _write_slices(net, input, dim, index, source, "sum")
+
+
+@tensorrt_converter(acc_ops.index_reduce)
+def index_reduce(
+    net: Builder, *, input: Value, dim: int, index: Value, source: Value, reduce: str, include_self: bool
+) -> Value:
+    return _write_slices(net, input, dim, index, source, reduce, include_self)
+
+
+@tensorrt_converter(acc_ops.index_fill)
+def index_fill(net: Builder, *, input: Value, dim: int, index: Value, value: Operand) -> Value:
+    if 0 in index.dims:
+        return input
+    axis, size = (dim % input.ndim, input.shape[dim]) if input.ndim else (0, 1)
+    index = from_start(net, net.reshape(index, [net.numel(index.shape)]), size)
+    marks = scatter_items(net, net.full([size], 0, torch.int32), 0, index, net.full(index.shape, 1, torch.int32))
+    is_filled = net.reshape(marks > 0, with_size([1] * input.ndim, axis, size))
+    return net.where(is_filled, net.tensor(value, input.dtype), input)
+
+
+def _dealt(net: Builder, mask: Value, items: Value, axis: int) -> Value:
+    """`items` along `axis`, one for each true item of `mask` in turn. The mask's axes replace `axis`."""
+    count = items.shape[axis]
+    seen = cumsum(net, input=net.reshape(mask, [net.numel(mask.shape)]), dim=0, dtype=torch.int32)
+    # A single item serves every place. The one added is read only where there are none.
+    turns = net.maximum(net.minimum(seen, count) - 1, 0)
+    return net.take(
+        _fitted(net, items, with_size(items.shape, axis, count + 1), 0), axis, net.reshape(turns, mask.shape)
+    )
+
+
+@tensorrt_converter(acc_ops.masked_scatter)
+def masked_scatter(net: Builder, *, input: Value, mask: Value, source: Value) -> Value:
+    mask = net.expand(mask, net.broadcast_shape(input.shape, mask.shape))
+    return net.where(mask, _dealt(net, mask, net.reshape(source, [net.numel(source.shape)]), 0), input)
+
+
+def _mixes_masks(*, indices: Sequence[torch.Tensor | None], **_: Any) -> str | None:
+    is_alone = sum(part is not None for part in indices) == 1
+    if is_alone or all(is_constant(mask) and mask.ndim for mask in masks_among(indices)):
+        return None
+    return "beside other indices, a mask gives a size that depends on the values in a tensor; use one mask"
+
+
+@tensorrt_converter(acc_ops.index_put, unless=_mixes_masks)
+def index_put(net: Builder, *, input: Value, indices: Sequence[Value | None], values: Value, accumulate: bool) -> Value:
+    values = values.to(input.dtype)
+    (first, mask), *others = [(axis, part) for axis, part in enumerate(indices) if part is not None]
+    if mask.dtype == torch.bool and not others:
+        return _put_by_mask(net, input, first, mask, values, accumulate)
+
+    data, axis, index, order = select(net, input, indices)
+    if not accumulate and all(size == 1 for size in values.dims):
+        result = index_fill(net, input=data, dim=axis, index=index, value=net.reshape(values, ()))
+    else:
+        values = net.expand(values, [*data.shape[:axis], *index.shape, *data.shape[axis + 1 :]])
+        source = net.reshape(values, with_size(data.shape, axis, net.numel(index.shape)))
+        result = _write_slices(net, data, axis, index, source, "sum" if accumulate else None)
+    unmerged = net.reshape(result, [input.shape[own] for own in order])
+    return net.permute(unmerged, [order.index(own) for own in range(input.ndim)])
+
+
+def _put_by_mask(net: Builder, x: Value, axis: int, mask: Value, values: Value, accumulate: bool) -> Value:
+    """`x[:, mask] = values` and its like, with no tensor whose size is the number of true items."""
+    values = net.tensor(values, rank=x.ndim - mask.ndim + 1)
+    if values.dims[axis] == 1:
+        spread = net.reshape(values, [*values.shape[:axis], *[1] * mask.ndim, *values.shape[axis + 1 :]])
+    else:
+        spread = _dealt(net, mask, values, axis)
+    return net.where(net.unsqueeze(mask, *range(axis + mask.ndim - x.ndim, 0)), x + spread if accumulate else spread, x)

@@ -1,0 +1,103 @@
+"""Groups equal indices, and combines the values that go with them.
+
+TensorRT's scatter can't accumulate, and is undefined where indices repeat. So indices are sorted, and each
+run of equal ones is scanned. For n items that takes O(n) memory and O(n log n) work, in a fixed order.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from fx2trt.backend import trt
+from fx2trt.converters.builder import Builder, axes_mask
+from fx2trt.converters.indexing import gather_items, with_size
+from fx2trt.converters.loops import doublings, repeat
+from fx2trt.converters.reductions import positions
+from fx2trt.converters.scans import cumsum
+from fx2trt.converters.value import Size, Value
+
+Combine = Callable[[Value, Value], Value]
+
+COMBINE: dict[str, Combine] = {
+    "sum": operator.add,
+    "mean": operator.add,
+    "prod": operator.mul,
+    "amax": lambda a, b: a.net.maximum(a, b),
+    "amin": lambda a, b: a.net.minimum(a, b),
+}
+_LARGEST_K = 3840
+
+
+def scatter_items(net: Builder, x: Value, axis: int, index: Value, updates: Value) -> Value:
+    """TensorRT's scatter. Equal indices must bring equal updates."""
+    layer = net.layer(net.network.add_scatter(x.trt, index.trt, updates.trt, trt.ScatterMode.ELEMENT))
+    layer.axis = axis
+    return net.output(layer)
+
+
+def pick(net: Builder, x: Value, axis: int, index: Value) -> Value:
+    """A gather whose index broadcasts over the other axes of `x`."""
+    if all(size == 1 for other, size in enumerate(index.dims) if other != axis):
+        return net.take(x, axis, net.reshape(index, [index.shape[axis]]))
+    return gather_items(net, x, axis, net.expand(index, with_size(x.shape, axis, index.shape[axis])))
+
+
+class Runs(NamedTuple):
+    """Keys in ascending order along `axis`, so that equal ones form runs."""
+
+    keys: Value
+    axis: int
+
+    def scan(self, combine: Combine, values: Value) -> Value:
+        """Each value combined with those before it in its run. The keys broadcast against the values."""
+        net, keys, axis = values.net, self.keys, self.axis
+        index = net.iota(keys.shape[axis])
+
+        def step(covered: Value, totals: Value) -> tuple[Value, Value]:
+            earlier = net.maximum(index - covered, 0)
+            joins = (positions(net, keys, axis) > covered - 1) & net.equal(net.take(keys, axis, earlier), keys)
+            return covered * 2, net.where(joins, combine(net.take(totals, axis, earlier), totals), totals)
+
+        longest = self._longest()
+        if isinstance(longest, int) and longest < 2:
+            return values
+        return repeat(net, doublings(net, longest), step, net.tensor(1), values)[1]
+
+    def _longest(self) -> Size:
+        """A bound on the length of a run."""
+        if self.keys.constant is None or 0 in self.keys.dims:
+            return self.keys.shape[self.axis]
+        lines = self.keys.constant.movedim(self.axis, -1).contiguous()
+        return int((torch.searchsorted(lines, lines, right=True) - torch.searchsorted(lines, lines)).max())
+
+
+def group(net: Builder, keys: Value, axis: int, bound: Size) -> tuple[Runs, Value]:
+    """A stable sort of int64 `keys` from 0 to `bound`: the runs, and where each of their items was before."""
+    if keys.constant is not None:
+        ordered, sources = keys.constant.sort(dim=axis, stable=True)
+        return Runs(net.constant(ordered), axis), net.constant(sources)
+    count = keys.shape[axis]
+    packed = keys * count + positions(net, keys, axis)
+    if isinstance(count, int) and count <= _LARGEST_K:
+        lines = net.unsqueeze(packed, 0) if packed.ndim < 2 else packed  # The layer wants two axes.
+        layer = net.network.add_topk(lines.trt, trt.TopKOperation.MIN, count, axes_mask([axis + (packed.ndim < 2)]))
+        packed = net.reshape(net.output(layer), packed.shape)
+    else:
+        packed = _radix_sort(net, packed, axis, doublings(net, bound + 1))
+    return Runs(packed // count, axis), packed % count
+
+
+def _radix_sort(net: Builder, packed: Value, axis: int, bits: Size) -> Value:
+    """Sorts by the lowest `bits` of `packed // count`, where count is the length of `axis`."""
+    count, index = packed.shape[axis], positions(net, packed, axis)
+
+    def step(weight: Value, items: Value) -> tuple[Value, Value]:
+        bit = (items // weight % 2).to(torch.int32)
+        ones_so_far = cumsum(net, input=bit, dim=axis, dtype=torch.int32)
+        zeros = count - net.reduce(trt.ReduceOperation.SUM, bit, [axis], keepdim=True)
+        places = net.where(bit > 0, zeros + ones_so_far - 1, index - ones_so_far)
+        return weight * 2, scatter_items(net, items, axis, places, items)
+
+    return repeat(net, bits, step, net.tensor(count), packed)[1]

@@ -1,0 +1,62 @@
+"""Ops that write at positions given by tensors.
+
+Where plain writes meet, the last one stays, as on the CPU. `reduce` is "sum", "prod", "mean", "amax" or "amin".
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fx2trt.tracer.registry import acc_op, aten
+
+
+@acc_op(aten.scatter.src, aten.scatter.value, renamed={"value": "src"})
+def scatter(*, input: Tensor, dim: int, index: Tensor, src: Any) -> Tensor:
+    """`src` is a tensor or a number."""
+    return torch.scatter(input, dim, index, src)
+
+
+@acc_op()
+def scatter_reduce(
+    *, input: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, include_self: bool = True
+) -> Tensor:
+    return torch.scatter_reduce(input, dim, index, src, reduce, include_self=include_self)
+
+
+@acc_op(aten.index_copy.default)
+def index_copy(*, input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    return torch.index_copy(input, dim, index, source)
+
+
+@acc_op(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
+def index_fill(*, input: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
+    return torch.index_fill(input, dim, index, value)
+
+
+@acc_op(aten.index_add.default)
+def index_add(*, input: Tensor, dim: int, index: Tensor, source: Tensor, alpha: Any = 1) -> Tensor:
+    return torch.index_add(input, dim, index, source, alpha=alpha)
+
+
+@acc_op(aten.index_reduce.default)
+def index_reduce(
+    *, input: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, include_self: bool = True
+) -> Tensor:
+    """Unlike torch.index_reduce, it takes "sum" too."""
+    if source.ndim:
+        index = index.reshape(-1, *[1] * (source.ndim - 1 - dim % source.ndim)).expand(source.shape)
+    return torch.scatter_reduce(input, dim, index.long(), source, reduce, include_self=include_self)
+
+
+@acc_op(aten.index_put.default, aten._unsafe_index_put.default, aten._index_put_impl.default)
+def index_put(*, input: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False) -> Tensor:
+    """Assignment by advanced indexing, with None for an axis that is taken whole."""
+    result: Tensor = aten.index_put.default(input, list(indices), values, accumulate)
+    return result
+
+
+@acc_op(aten.masked_scatter.default)
+def masked_scatter(*, input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    return torch.masked_scatter(input, mask, source)
