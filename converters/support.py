@@ -7,6 +7,7 @@ import torch
 from torch import fx
 
 from fx2trt.converters.registry import CONVERTERS, ORDINARY, Converter
+from fx2trt.tracer.data_flow import is_sized_by_data
 from fx2trt.tracer.graphs import attribute_of, name_of, tensors_in, with_values
 from fx2trt.tracer.registry import ACC_OPS
 from fx2trt.tracer.torch_internals import FakeTensor, OpOverload, as_overloads
@@ -46,6 +47,8 @@ def refusal(node: fx.Node) -> str | None:
     for tensor in [*inputs, *tensors_in(node.meta["val"])]:
         if problem := tensor_refusal(tensor, {*ORDINARY, *converter.dtypes}):
             return problem
+    if is_sized_by_data(node):
+        return "the size of its result depends on the values in a tensor, through item(), and an engine's sizes can't"
     if inputs and inputs[0].dtype not in converter.dtypes:
         return f"TensorRT does not compute {name_of(node)} on {inputs[0].dtype}"
     return converter.unless(*args, **kwargs) if converter.unless else None

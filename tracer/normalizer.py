@@ -18,6 +18,7 @@ from fx2trt.errors import Fx2TrtWarning, UnsupportedError
 from fx2trt.signature import Parameters, Signature
 from fx2trt.tracer import acc_ops
 from fx2trt.tracer.capture import MODEL_PREFIX, Captured
+from fx2trt.tracer.data_flow import comes_from_data
 from fx2trt.tracer.graphs import attribute_of, inputs_of, with_values
 from fx2trt.tracer.interception import OPAQUE_OP, ORIGIN_KEY
 from fx2trt.tracer.origin import Origin, origin_of
@@ -45,12 +46,6 @@ class Normalized:
     signature: Signature
     state: list[torch.Tensor]
     """The first values of the buffers that the model changes."""
-
-
-def user_inputs(captured: Captured) -> list[torch.Tensor]:
-    """The fake tensors that the program was traced on."""
-    names = set(captured.program.graph_signature.user_inputs)
-    return [node.meta["val"] for node in inputs_of(captured.program.graph) if node.name in names]
 
 
 def fake_mode_of(captured: Captured) -> FakeTensorMode:
@@ -162,10 +157,12 @@ class _Replay:
 
     def _call_for_effect(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         name = schema_of(op).name
-        if op is aten._assert_scalar.default:
-            if not statically_known_true(args[0]) and expression_of(args[0]) is not sympy.true:
-                self._keep(acc_ops.check, (), {"condition": args[0], "message": args[1]}, None)
-        elif name in _DATA_ASSERTIONS:
+        is_check = op is aten._assert_scalar.default
+        if is_check and (statically_known_true(args[0]) or expression_of(args[0]) is sympy.true):
+            return
+        if is_check and not comes_from_data(self._argument(args[0])):
+            self._keep(acc_ops.check, (), {"condition": args[0], "message": args[1]}, None)
+        elif is_check or name in _DATA_ASSERTIONS:
             message = f"An engine can't check values, so an assertion is left out.{self._recorder.origin.cite()}"
             warnings.warn(message, Fx2TrtWarning, stacklevel=1)
         elif schema_of(op).is_mutable:

@@ -63,7 +63,8 @@ class SizeWriter:
         self._axes.setdefault(size, (node, axis))
 
     def learn_number(self, node: Any, number: Any) -> None:
-        self._nodes.setdefault(expression_of(number), node)
+        if expression_of(number) not in self._axes:  # A number read from data may be declared equal to a size.
+            self._nodes.setdefault(expression_of(number), node)
 
     def write(self, expression: sympy.Basic) -> Any:
         if expression in (sympy.true, sympy.false) and not expression.is_number:
