@@ -1,6 +1,5 @@
 """From a model to a module that runs its engine."""
 
-import logging
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -22,8 +21,6 @@ from fx2trt.tracer.graphs import lowest_precision
 from fx2trt.tracer.tracing import trace_example
 from fx2trt.verification import Verifier
 
-_log = logging.getLogger("fx2trt")
-
 
 def lower_to_trt(
     module: Model,
@@ -42,6 +39,7 @@ def lower_to_trt(
     additional_inputs: Sequence[Any] | None = None,
     input_specs: Sequence[InputTensorSpec] | None = None,
     require_full_compilation: bool = False,
+    truncate_double: bool = False,
     verify: bool = True,
     tolerance: float | None = None,
     tf32: bool = True,
@@ -66,6 +64,8 @@ def lower_to_trt(
             dynamic over the range seen, and each call is verified.
         input_specs: A spec for each input tensor, for full control of shapes and profiles.
         require_full_compilation: Insists on one engine for the whole model, which is always so.
+        truncate_double: Computes in float32 what the model computes in float64, which TensorRT lacks.
+            The result still takes and returns the model's own dtypes.
         verify: Compares with eager on every example, and at each profile's smallest shapes.
         tolerance: The error that `verify` allows, relative to each output's scale.
         tf32: Lets the GPU round the operands of float32 products to TF32.
@@ -101,7 +101,7 @@ def lower_to_trt(
             raise UnsupportedError(
                 f"One engine can't serve both the example and additional_inputs[{index}]: {objection}."
             )
-    passes.optimize(traced)
+    passes.optimize(traced, truncate_double=truncate_double)
     verbosity = trt.ILogger.Severity.VERBOSE if verbose_log else None
     interpreter = TRTInterpreter(traced, input_specs, explicit_batch_dimension, logger_level=verbosity)
     result = interpreter.run(None, max_workspace_size, lower_precision, tf32=tf32, device=device)
@@ -109,10 +109,7 @@ def lower_to_trt(
 
     if verify:
         verifier = Verifier(example, traced, tolerance or _default_tolerance(traced, tf32 and device.type == "cuda"))
-        _log.info(
-            "Verified against eager: largest relative error %.2g",
-            _verify(verifier, lowered, calls, interpreter.input_specs),
-        )
+        lowered.verified_error = _verify(verifier, lowered, calls, interpreter.input_specs)
     return lowered
 
 

@@ -102,7 +102,8 @@ class Network:
         self.input_names.append(str(node.target))
         corners = [tuple(shape) for triple in spec.shape_ranges for shape in triple] or [tuple(spec.shape)]
         shape = InputTensorSpec.from_ranges([(corner,) * 3 for corner in corners], spec.dtype).shape
-        return self.net.wrap(self.net.layer(self.definition.add_input(str(node.target), TRT_DTYPES[spec.dtype], shape)))
+        dtype = TRT_DTYPES[node.meta["val"].dtype]  # A pass may have put a stand-in for the spec's.
+        return self.net.wrap(self.net.layer(self.definition.add_input(str(node.target), dtype, shape)))
 
     def _add(self, node: fx.Node, values: dict[fx.Node, Any]) -> Any:
         if node.op == "get_attr":

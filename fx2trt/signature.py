@@ -1,6 +1,6 @@
 """How a call of the model maps to the flat tensors of a graph or an engine, and back."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +9,9 @@ import torch
 from fx2trt import structure
 from fx2trt.errors import InputError
 from fx2trt.structure import Constant, Structure
+
+STAND_INS = {torch.float64: torch.float32, torch.int16: torch.int32}
+"""What an engine takes and returns in place of the dtypes that TensorRT has no name for."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,9 @@ class Signature:
     """The names of the model's buffers that a call changes."""
     writes: tuple[int, ...] = ()
     """The positions of the flat inputs that a call changes."""
+    cast_inputs: tuple[tuple[int, torch.dtype], ...] = ()
+    """The position and the model's dtype of each flat input for which the graph takes a stand-in."""
+    cast_outputs: tuple[tuple[int, torch.dtype], ...] = ()
 
     @property
     def input_paths(self) -> list[str]:
@@ -75,6 +81,19 @@ class Signature:
         inputs = self.input_paths
         results = [slot.path for slot in structure.slots(self.result)]
         return [*results, *(f"the new value of {inputs[index]}" for index in self.writes)]
+
+    def call(self, graph: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """The flat outputs of a graph or an engine for flat inputs, all in the model's own dtypes."""
+        inputs = list(inputs)
+        for index, dtype in self.cast_inputs:
+            if inputs[index].dtype != dtype:
+                raise InputError(f"{self.input_paths[index]} is {inputs[index].dtype}, but must be {dtype}.")
+            inputs[index] = inputs[index].to(STAND_INS[dtype])
+        result = graph(*inputs)
+        outputs = [result] if isinstance(result, torch.Tensor) else list(result)
+        for index, dtype in self.cast_outputs:
+            outputs[index] = outputs[index].to(dtype)
+        return outputs
 
     def finish(self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> Any:
         """Writes into the inputs that the model changes, and returns its result."""

@@ -26,7 +26,7 @@ from fx2trt.tracer.graphs import calls_in, lowest_precision, name_of
 from fx2trt.tracer.tracing import trace_example
 from fx2trt.verification import Verifier
 
-__all__ = ["Dynamic", "assert_converts", "assert_refuses", "dynamic"]
+__all__ = ["Dynamic", "as_module", "assert_converts", "assert_refuses", "dynamic"]
 
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 _CORNERS = ("minimum", "optimum", "maximum")
@@ -67,6 +67,11 @@ class _Function(nn.Module):
         return self.function(*args, **kwargs)
 
 
+def as_module(model: Callable[..., Any]) -> nn.Module:
+    """`model` if it is a module, or else a module that calls it."""
+    return model if isinstance(model, nn.Module) else _Function(model)
+
+
 def assert_converts(
     model: Callable[..., Any],
     *inputs: Any,
@@ -90,7 +95,7 @@ def assert_converts(
         tolerance: The error allowed in each value, relative to it. Values below 1 count as 1, or as
             the output's scale if that is smaller.
     """
-    module = model if isinstance(model, nn.Module) else _Function(model)
+    module = as_module(model)
     examples = [Example(module, *call) for call in _calls(inputs, kwargs or {})]
     try:
         _check(examples[1:2] or examples, ops, absent_ops, tolerance)

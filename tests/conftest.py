@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from fx2trt import backend, interpreter
+from fx2trt import CONVERTERS, backend, interpreter
+from fx2trt.tracer.mappings import MAPPINGS
 from tests.reference.modes import modes_of, proven_modes
 
 torch.set_num_threads(1)  # The tests run in several processes, and on tiny tensors.
@@ -19,6 +20,16 @@ def engine_device(request, monkeypatch):
     """Runs a test in the reference evaluator, and again on a real engine where there is a GPU."""
     monkeypatch.setenv("FX2TRT_TEST_DEVICE", request.param)
     return request.param
+
+
+@pytest.fixture
+def registries():
+    """Takes back the mappings and converters that a test registers."""
+    saved = [(registry, dict(registry)) for registry in (CONVERTERS, MAPPINGS)]
+    yield
+    for registry, content in saved:
+        registry.clear()
+        registry.update(content)
 
 
 @pytest.fixture(autouse=True)

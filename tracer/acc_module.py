@@ -35,8 +35,7 @@ class AccModule(fx.GraphModule):
 
     def run_flat(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """The flat outputs for the tensors of the arguments. Nothing is written to."""
-        outputs = nn.Module.__call__(self, *tensors, *self.state)
-        return [outputs] if isinstance(outputs, torch.Tensor) else list(outputs)
+        return self.signature.call(lambda *inputs: nn.Module.__call__(self, *inputs), [*tensors, *self.state])
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         tensors = self.signature.parameters.flatten(args, kwargs)

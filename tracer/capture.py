@@ -112,12 +112,17 @@ def _export(
     return Captured(program, results[-1], calls)
 
 
+def program_inputs(program: ExportedProgram) -> list[torch.Tensor]:
+    """The fake tensors that `program` was traced on, less its weights."""
+    names = set(program.graph_signature.user_inputs)
+    values = [node.meta.get("val") for node in program.graph.find_nodes(op="placeholder") if node.name in names]
+    return [value for value in values if isinstance(value, torch.Tensor)]
+
+
 def _hold_to_program(program: ExportedProgram, tensors: Sequence[torch.Tensor]) -> None:
     """Passes on an ExportedProgram's own limits on sizes, which it does not check on symbolic ones."""
-    user_inputs = set(program.graph_signature.user_inputs)
-    traced = [node.meta.get("val") for node in program.graph.find_nodes(op="placeholder") if node.name in user_inputs]
     seen: dict[Any, Any] = {}
-    for old, new in zip((value for value in traced if isinstance(value, torch.Tensor)), tensors, strict=False):
+    for old, new in zip(program_inputs(program), tensors, strict=False):
         for old_size, size in zip(old.shape, new.shape, strict=False):
             expression = expression_of(old_size)
             fits = size == (int(expression) if expression.is_number else seen.setdefault(expression, size))

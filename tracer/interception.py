@@ -22,6 +22,7 @@ from fx2trt.tracer.mappings import MAPPINGS, whole_targets
 from fx2trt.tracer.origin import REDIRECT_FILE, origin_in_frames
 from fx2trt.tracer.recurrence import recurrent_call, recurrent_shapes
 from fx2trt.tracer.registry import ACC_OPS, Function, acc_op_listener
+from fx2trt.tracer.substitutes import SUBSTITUTES
 from fx2trt.tracer.torch_internals import WriteWatcher, as_overloads, graph_being_traced, unset_fake_temporarily
 
 ORIGIN_KEY = "fx2trt_origin"
@@ -137,7 +138,10 @@ class Interceptor(TorchFunctionMode):
             return self._call(name if is_method else func, func, None, *args, **(kwargs or {}))
         if _interceptor.get() is self and (recurrent := recurrent_call(func, args, kwargs or {}, self._targets)):
             return _hide(recurrent[0], recurrent_shapes, (), recurrent[1])
-        result = func(*args, **(kwargs or {}))
+        result = None
+        if func in SUBSTITUTES and func not in self._targets and _interceptor.get() is self:
+            result = SUBSTITUTES[func](lambda op, keywords: _hide(op, op, (), keywords), *args, **(kwargs or {}))
+        result = func(*args, **(kwargs or {})) if result is None else result
         _mark_new_nodes()
         return result
 

@@ -57,9 +57,20 @@ def graph_being_traced() -> torch.fx.Graph | None:
     return mode.tracer.graph if mode else None
 
 
-def version_of(tensor: torch.Tensor) -> int:
-    """A count that every write to `tensor` raises."""
-    return tensor._version
+class WriteWatcher(TorchDispatchMode):
+    """Notes the tensors that ops write to while it is active."""
+
+    def __enter__(self) -> "WriteWatcher":
+        self.written: list[torch.Tensor] = []
+        super().__enter__()  # type: ignore[no-untyped-call]
+        return self
+
+    def __torch_dispatch__(self, func: OpOverload, types: object, args: Any = (), kwargs: Any = None) -> Any:
+        for index, argument in enumerate(func._schema.arguments):
+            value = args[index] if index < len(args) else (kwargs or {}).get(argument.name)
+            if argument.is_write and value is not None:
+                self.written += value if isinstance(value, list | tuple) else [value]
+        return func(*args, **(kwargs or {}))
 
 
 def expression_of(number: Any) -> sympy.Basic:

@@ -10,11 +10,11 @@ from fx2trt.errors import InputError, UnsupportedError
 from fx2trt.specs import InputTensorSpec, validate, validate_call
 from fx2trt.tracer import acc_ops, decompositions  # noqa: F401 - importing them registers the rules
 from fx2trt.tracer.acc_module import AccModule
-from fx2trt.tracer.capture import capture
+from fx2trt.tracer.capture import capture, program_inputs
 from fx2trt.tracer.example import Example
 from fx2trt.tracer.graphs import inputs_of, remove_dead_code, sink_constants
 from fx2trt.tracer.guards import SizeRules
-from fx2trt.tracer.normalizer import fake_mode_of, normalize, user_inputs
+from fx2trt.tracer.normalizer import fake_mode_of, normalize
 from fx2trt.tracer.origin import Origin
 from fx2trt.tracer.probing import guard_small_sizes
 from fx2trt.tracer.recorder import Recorder
@@ -70,7 +70,7 @@ def _record(
     captured = capture(example, specs, leaf_modules)
     shape_env = fake_mode_of(captured).shape_env
     assert shape_env is not None
-    paths, inputs = example.parameters.paths, user_inputs(captured)
+    paths, inputs = example.parameters.paths, program_inputs(captured.program)
     normalized = normalize(captured, example.parameters, SizeRules(paths, inputs, specs).ranges)
     # Rules can tie sizes together or fix them, so the final account is taken after them.
     sizes = SizeRules(paths, inputs, specs)

@@ -56,7 +56,7 @@ class Binding:
     """Where its memory must be. TensorRT keeps tensors that decide shapes on the host."""
 
     @classmethod
-    def read(cls, engine: Any, name: str, device: torch.device) -> "Binding":
+    def of(cls, engine: Any, name: str, device: torch.device) -> "Binding":
         on_host = engine.get_tensor_location(name) == trt.TensorLocation.HOST
         dtype, shape = TORCH_DTYPES[engine.get_tensor_dtype(name)], tuple(engine.get_tensor_shape(name))
         return cls(name, dtype, shape, torch.device("cpu") if on_host else device)

@@ -23,8 +23,8 @@ class Session:
     ) -> None:
         self.engine = engine
         self.device = device
-        self.inputs = [Binding.read(engine, name, device) for name in input_names]
-        self.outputs = [Binding.read(engine, name, device) for name in output_names]
+        self.inputs = [Binding.of(engine, name, device) for name in input_names]
+        self.outputs = [Binding.of(engine, name, device) for name in output_names]
         self.profiles = [
             [binding.range_in(engine, profile) for binding in self.inputs]
             for profile in range(max(engine.num_optimization_profiles, 1))

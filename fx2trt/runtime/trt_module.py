@@ -10,6 +10,7 @@ from fx2trt.backend import trt
 from fx2trt.errors import InputError, UnsupportedError
 from fx2trt.runtime.engines import deserialize, device_of, tensor_names
 from fx2trt.runtime.session import Session
+from fx2trt.specs import ShapeRange
 
 _STATE_KEYS = ("engine", "input_names", "output_names")
 
@@ -103,6 +104,15 @@ class TRTModule(nn.Module):
     def input_shapes(self) -> list[tuple[int, ...]]:
         """With -1 for a dynamic size."""
         return [binding.shape for binding in self._opened.inputs]
+
+    @property
+    def output_shapes(self) -> list[tuple[int, ...]]:
+        return [binding.shape for binding in self._opened.outputs]
+
+    @property
+    def profiles(self) -> list[list[ShapeRange]]:
+        """For each optimisation profile, each input's `(min, opt, max)` shapes."""
+        return self._opened.profiles
 
     def extra_repr(self) -> str:
         if self._session is None:

@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 
 from fx2trt import interpreter
+from tests.op_db import report
 from tests.op_db.samples import DTYPES, MOST_SAMPLES, Outcome, lower_sample, operators, samples_of
 from tests.reference.modes import modes_of, proven_modes
 
@@ -59,6 +60,7 @@ def main():
     parser.add_argument("--samples", type=int, default=MOST_SAMPLES, help="the most samples of each operator")
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     parser.add_argument("--json", type=Path, help="a file of outcomes to add to")
+    parser.add_argument("--write", action="store_true", help="rewrite the docs' table and the list of refusals")
     options = parser.parse_args()
 
     torch.set_num_threads(1)
@@ -79,10 +81,11 @@ def main():
                     print(f"{outcome.verdict} {name} {dtype} {which}: {outcome.reason[:400]}", flush=True)
                     faults += len(which) * (outcome.verdict != "refused")
 
-    floats = [[verdict for verdict, _ in results[name].get("float32", ())] for name in names]
-    first, every = sum(verdicts[:1] == ["right"] for verdicts in floats), sum(set(v) == {"right"} for v in floats)
+    first, every = report.count_right({name: results[name] for name in names})
     print(f"{len(names)} operators; in float32 {first} are right on the first sample and {every} on all.")
     print(f"{faults} samples are wrong, or raise another error than UnsupportedError.")
+    if options.write and not faults:
+        report.write(results)
     return bool(faults)
 
 

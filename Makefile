@@ -1,0 +1,40 @@
+PYTHON ?= python3
+VENV ?= .venv
+CONSTRAINTS ?= constraints.txt
+JOBS ?= 2
+BIN := $(VENV)/bin
+READY := $(VENV)/.installed
+
+.PHONY: demo test lint format test-gpu test-oldest-torch conformance sweep
+
+demo: $(READY)  ## Lower a pretrained ResNet-50 and compare it with eager
+	$(BIN)/python examples/demo.py
+
+test: $(READY)
+	$(BIN)/pytest -q -n $(JOBS) --dist worksteal $(PYTEST_ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy -p fx2trt
+
+format: $(READY)
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+
+test-gpu: $(READY)  ## The converter suite and the models, on real engines
+	$(BIN)/pytest -q -m gpu -rs $(PYTEST_ARGS)
+
+test-oldest-torch:
+	$(MAKE) test VENV=.venv-oldest-torch CONSTRAINTS=constraints-oldest-torch.txt
+
+conformance: $(READY)  ## ONNX's node cases against the reference evaluator
+	$(BIN)/python -m tests.reference.conformance
+
+sweep: $(READY)  ## All of PyTorch's op_db; rewrites docs/operators.md and the list of refusals
+	$(BIN)/python -m tests.op_db.sweep --jobs $(JOBS) --write
+
+$(READY): pyproject.toml setup.py $(CONSTRAINTS)
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet -c $(CONSTRAINTS) -e '.[dev]'
+	touch $@

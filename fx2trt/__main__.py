@@ -1,0 +1,5 @@
+import sys
+
+from fx2trt.cli import main
+
+sys.exit(main())

@@ -1,0 +1,77 @@
+"""Makes example inputs and their specs, from `--input` or from an exported program."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+
+from fx2trt import structure
+from fx2trt.errors import InputError
+from fx2trt.specs import InputTensorSpec, validate
+from fx2trt.tracer.capture import program_inputs
+from fx2trt.tracer.torch_internals import expression_of
+
+_SIZE = r"\d+(?:\.\.\d+){0,2}"
+_INPUT = re.compile(rf"(?:(?P<name>\w+)=)?(?P<shape>{_SIZE}(?:[x,]{_SIZE})*|scalar)(?::(?P<dtype>\w+))?")
+
+
+@dataclass(frozen=True)
+class Inputs:
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+    specs: list[InputTensorSpec]
+
+
+def parse_inputs(texts: Sequence[str]) -> Inputs:
+    """Random tensors of the optimal shapes. Integers are 0 or 1, which suits token ids and masks alike."""
+    parsed = [_parse(text) for text in texts]
+    validate([spec for _, spec in parsed], texts)
+    positional = [spec for name, spec in parsed if name is None]
+    named = {name: spec for name, spec in parsed if name is not None}
+    if len(positional) + len(named) < len(parsed):
+        raise InputError("Two inputs have the same name.")
+    torch.manual_seed(0)
+    return Inputs(
+        [spec.to_random_tensor() for spec in positional],
+        {name: spec.to_random_tensor() for name, spec in named.items()},
+        [*positional, *named.values()],
+    )
+
+
+def _parse(text: str) -> tuple[str | None, InputTensorSpec]:
+    match = _INPUT.fullmatch(text)
+    if not match:
+        raise InputError(f"--input {text} is not [NAME=]SHAPE[:DTYPE], as in 1..8x3x224x224 or input_ids=1x128:int64.")
+    dtype = getattr(torch, match["dtype"] or "float32", None)
+    if not isinstance(dtype, torch.dtype):
+        raise InputError(f"--input {text} names no dtype of torch, such as float32, float16, int64 or bool.")
+    axes = [[int(size) for size in axis.split("..")] for axis in re.findall(_SIZE, match["shape"])]
+    least, best, most = ([sizes[min(corner, len(sizes) - 1)] for sizes in axes] for corner in range(3))
+    return match["name"], InputTensorSpec.from_ranges([(tuple(least), tuple(best), tuple(most))], dtype)
+
+
+def inputs_of_program(program: ExportedProgram) -> Inputs:
+    """The examples that the program was exported with, and the ranges of its dynamic sizes."""
+    if not program.example_inputs:
+        raise InputError("The file holds no example inputs, so give them with --input.")
+    args, kwargs = program.example_inputs
+    examples: list[torch.Tensor] = []
+    structure.flatten((args, kwargs), "inputs", examples)
+    specs = []
+    for traced, example in zip(program_inputs(program), examples, strict=True):
+        spans = [_span(program, size) for size in traced.shape]
+        least, most = (tuple(span[end] for span in spans) for end in range(2))
+        specs.append(InputTensorSpec.from_ranges([(least, tuple(example.shape), most)], example.dtype, example.device))
+    return Inputs(args, kwargs, specs)
+
+
+def _span(program: ExportedProgram, size: Any) -> tuple[int, int]:
+    if isinstance(size, int):
+        return size, size
+    bounds = program.range_constraints.get(expression_of(size))
+    if bounds is None or not bounds.upper.is_Integer:
+        raise InputError("The program has a dynamic size without a maximum, so give the ranges with --input.")
+    return max(int(bounds.lower), 1), int(bounds.upper)

@@ -1,0 +1,98 @@
+"""Loads the model that a command line names."""
+
+import functools
+import importlib
+import importlib.util
+import inspect
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.export import ExportedProgram
+
+from fx2trt.errors import Fx2TrtError, InputError
+
+
+def load_model(name: str, *, random_weights: bool = False) -> nn.Module | ExportedProgram:
+    try:
+        model = _load(name, random_weights)
+    except Fx2TrtError:
+        raise
+    except Exception as error:  # Each library has errors of its own, and a callable may raise any.
+        raise InputError(f"{name} can't be loaded. {type(error).__name__}: {error}") from error
+    if not isinstance(model, nn.Module | ExportedProgram):
+        raise InputError(f"{name} gives a {type(model).__name__}, not an nn.Module.")
+    return model
+
+
+def _load(name: str, random_weights: bool) -> object:
+    is_callable = ":" in name and not Path(name).exists()
+    if random_weights and (is_callable or name.endswith(".pt2")):
+        raise InputError("--random-weights is for torchvision, timm and Hugging Face names.")
+    if name.endswith(".pt2"):
+        if not Path(name).is_file():
+            raise InputError(f"There is no file {name}.")
+        return torch.export.load(name)
+    if is_callable:
+        return _from_python(name)
+
+    library, slash, model = name.partition("/")
+    if Path(name).is_dir() or (slash and library not in _ZOOS):
+        return _from_transformers(name, random_weights).eval()
+    if not slash:
+        library, model = _zoo_with(name), name
+    return _ZOOS[library](model, random_weights).eval()
+
+
+def _from_python(name: str) -> object:
+    module, _, attribute = name.partition(":")
+    if os.getcwd() not in sys.path:  # As `python -m` would have it.
+        sys.path.insert(0, os.getcwd())
+    found: Any = functools.reduce(getattr, attribute.split("."), importlib.import_module(module))
+    return found if isinstance(found, nn.Module | ExportedProgram) else found()
+
+
+def _library(name: str) -> Any:
+    if importlib.util.find_spec(name) is None:
+        raise InputError(f"This model needs {name}, which is not installed: `pip install {name}`.")
+    return importlib.import_module(name)
+
+
+def _from_torchvision(name: str, random_weights: bool) -> Any:
+    models = _library("torchvision").models
+    options = {"weights": None if random_weights else "DEFAULT"}
+    if random_weights and "weights_backbone" in inspect.signature(models.get_model_builder(name)).parameters:
+        options["weights_backbone"] = None
+    return models.get_model(name, **options)
+
+
+def _from_timm(name: str, random_weights: bool) -> Any:
+    return _library("timm").create_model(name, pretrained=not random_weights)
+
+
+def _from_transformers(name: str, random_weights: bool) -> Any:
+    """The class that the checkpoint was saved from, so that its head comes with it."""
+    transformers = _library("transformers")
+    config = transformers.AutoConfig.from_pretrained(name)
+    saved_class = getattr(transformers, (config.architectures or [""])[0], None)
+    if random_weights:
+        return saved_class(config) if saved_class else transformers.AutoModel.from_config(config)
+    return (saved_class or transformers.AutoModel).from_pretrained(name)
+
+
+_ZOOS = {"torchvision": _from_torchvision, "timm": _from_timm}
+
+
+def _zoo_with(name: str) -> str:
+    installed = [library for library in _ZOOS if importlib.util.find_spec(library)]
+    if "torchvision" in installed and name in _library("torchvision").models.list_models():
+        return "torchvision"
+    if "timm" in installed and _library("timm").is_model(name):
+        return "timm"
+    raise InputError(
+        f"{name} is no .pt2 file, package.module:callable, Hugging Face owner/name, or model of torchvision or "
+        f"timm (installed: {', '.join(installed) or 'neither'})."
+    )

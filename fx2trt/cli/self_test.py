@@ -1,0 +1,73 @@
+"""Runs small models as real engines, in the evaluator and in eager, and shows which of the three differs."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from fx2trt.comparison import TOLERANCES, layout_difference, relative_error
+from fx2trt.errors import Fx2TrtError
+from fx2trt.lower import lower_to_trt
+from fx2trt.testing import as_module
+
+_BATCHES = (3, 1, 4)
+
+
+def _cases() -> Iterator[tuple[str, Callable[..., torch.Tensor], tuple[int, ...], torch.dtype]]:
+    """Each with the shape of one sample."""
+    image = nn.Sequential(nn.Conv2d(3, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(2))
+    yield "convolution", image, (3, 16, 16), torch.float32
+    for dtype in (torch.float32, torch.float16):
+        encoder = nn.TransformerEncoderLayer(32, 2, 64, batch_first=True, dtype=dtype)
+        yield f"transformer, {str(dtype).removeprefix('torch.')}", encoder, (6, 32), dtype
+    yield (
+        "causal attention",
+        lambda x: F.scaled_dot_product_attention(x, x, x, is_causal=True),
+        (2, 5, 16),
+        torch.float32,
+    )
+    yield "sizes as values", lambda x: x.flatten(1)[:, 1::2] * torch.arange(x.shape[0])[:, None], (4, 3), torch.float32
+    yield "integers and indices", lambda x: x[:, (x[0] * 99).long() % 7].cumsum(1), (7,), torch.float32
+    yield (
+        "resampling",
+        lambda x: F.interpolate(F.pad(x, (1, 2, 0, 1), "reflect"), (9, 5), mode="bilinear"),
+        (2, 4, 4),
+        torch.float32,
+    )
+    yield "loop", lambda x: x.cumprod(1), (5,), torch.float32
+
+
+def self_test(gpu: str | None) -> bool:
+    """Prints a table of errors relative to the outputs' scale, and returns whether all are small."""
+    columns = ["evaluator:eager", *(["engine:eager", "engine:evaluator"] if gpu else [])]
+    print(f"{'Self-test':24}{''.join(f'{column:18}' for column in columns)}".rstrip())
+    failures = 0
+    torch.manual_seed(0)
+    for name, model, shape, dtype in _cases():
+        try:
+            errors = _errors(as_module(model).eval(), [torch.randn(batch, *shape).to(dtype) for batch in _BATCHES], gpu)
+            passed, shown = max(errors) <= TOLERANCES[dtype], "".join(f"{error:<18.1e}" for error in errors)
+        except Fx2TrtError as error:
+            passed, shown = False, f"{type(error).__name__}: {error}  "
+        print(f"{name:24}{shown}{'ok' if passed else 'FAILED'}", flush=True)
+        failures += not passed
+    ran = "ran on the GPU" if gpu else "were built, and none ran on a GPU"
+    print(f"\n{f'{failures} failed' if failures else 'All passed'}. The engines {ran}.")
+    return not failures
+
+
+def _errors(model: nn.Module, batches: list[torch.Tensor], gpu: str | None) -> list[float]:
+    options: dict[str, Any] = {"max_batch_size": max(_BATCHES), "verify": False, "tf32": False}
+    evaluator = lower_to_trt(model, batches[:1], device="cpu", **options)
+    pairs: list[tuple[nn.Module, nn.Module]] = [(evaluator, model)]
+    if gpu:
+        engine = lower_to_trt(model, batches[:1], device=gpu, **options)
+        pairs += [(engine, model), (engine, evaluator)]
+    with torch.no_grad():
+        return [max(_error(first(batch), second(batch)) for batch in batches) for first, second in pairs]
+
+
+def _error(actual: torch.Tensor, expected: torch.Tensor) -> float:
+    return float("inf") if layout_difference(actual, expected) else relative_error(actual, expected)

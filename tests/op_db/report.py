@@ -1,0 +1,93 @@
+"""Writes a sweep's outcomes as the docs' table, and as the list of refusals that the tests hold us to."""
+
+import json
+import re
+from pathlib import Path
+
+import torch
+
+from fx2trt import backend
+from tests.op_db.samples import DTYPES, MOST_SAMPLES, operators
+
+REFUSALS = Path(__file__).with_name("refusals.json")
+TABLE = Path(__file__).parents[2] / "docs" / "operators.md"
+
+_HEAD = """\
+# Operators
+
+`make sweep` writes this page. It lowers up to {most} samples of each of the {total} operators that PyTorch's
+`op_db` has for float32 on the CPU, with every tensor as an engine input. A sample is right if it becomes one engine
+that the real builder builds, and the reference evaluator's result for it equals eager's, within the
+[test kit's](extending.md#test-it) tolerance. Shapes are static, and no engine ran on a GPU.
+Measured with torch {torch} and {tensorrt}.
+
+**In float32, {first} operators are right on their first sample, and {every} on all of their samples.** Every other
+sample, in each dtype, raises `UnsupportedError`. None is wrong, and none raises another error.
+
+| | {dtypes} |
+| --- |{rules}
+| Samples that are right | {right} |
+| Samples that are refused | {refused} |
+
+Each cell below gives the samples that are right, of those tried. It is empty where PyTorch has none.
+
+| Operator | {dtypes} | First reason for a refusal |
+| --- |{rules} --- |
+"""
+
+
+def count_right(results):
+    """How many operators are right on their first float32 sample, and how many on all."""
+    floats = [[verdict for verdict, _ in by_dtype.get("float32", ())] for by_dtype in results.values()]
+    return sum(verdicts[:1] == ["right"] for verdicts in floats), sum(set(v) == {"right"} for v in floats)
+
+
+def refused_samples():
+    """The torch release whose samples were swept, and the indices of the refused ones by operator and dtype."""
+    return json.loads(REFUSALS.read_text())
+
+
+def _indices(outcomes, wanted):
+    return [index for index, (verdict, _) in enumerate(outcomes) if verdict == wanted]
+
+
+def _row(name, by_dtype):
+    outcomes = [by_dtype[dtype] for dtype in DTYPES]
+    cells = [f"{len(_indices(each, 'right'))}/{len(each)}" if each else "" for each in outcomes]
+    reason = next((reason for each in outcomes for verdict, reason in each if verdict == "refused"), "")
+    reason = re.sub(r"^.* can't be converted: | on the inputs \[.*", "", reason).replace("|", "\\|").rstrip(".")
+    return f"| `{name}` | {' | '.join(cells)} | {reason} |\n"
+
+
+def write(results):
+    incomplete = [name for name in operators() if results.get(name, {}).keys() != DTYPES.keys()]
+    verdicts = {verdict for by_dtype in results.values() for each in by_dtype.values() for verdict, _ in each}
+    if incomplete or verdicts - {"right", "refused"}:
+        raise SystemExit("Nothing is written: that takes a sweep of every operator and dtype, without a fault.")
+    results = dict(sorted(results.items()))
+
+    def totals(verdict):
+        counts = (sum(len(_indices(by_dtype[dtype], verdict)) for by_dtype in results.values()) for dtype in DTYPES)
+        return " | ".join(f"{count:,}" for count in counts)
+
+    first, every = count_right(results)
+    head = _HEAD.format(
+        most=MOST_SAMPLES,
+        total=len(results),
+        torch=torch.__version__.partition("+")[0],
+        tensorrt=backend.describe(),
+        first=first,
+        every=every,
+        dtypes=" | ".join(DTYPES),
+        rules=" --- |" * len(DTYPES),
+        right=totals("right"),
+        refused=totals("refused"),
+    )
+    TABLE.write_text(head + "".join(_row(*entry) for entry in results.items()))
+
+    lines = []
+    for name, by_dtype in results.items():
+        refused = {dtype: indices for dtype in DTYPES if (indices := _indices(by_dtype[dtype], "refused"))}
+        lines += [f"{json.dumps(name)}: {json.dumps(refused, separators=(',', ':'))}"] if refused else []
+    torch_release = json.dumps(".".join(torch.__version__.split(".")[:2]))
+    REFUSALS.write_text(f'{{"torch": {torch_release}, "refused": {{\n' + ",\n".join(lines) + "\n}}\n")

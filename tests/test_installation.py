@@ -1,0 +1,148 @@
+"""What users install, and what each part of it loads."""
+
+import ast
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+import torch
+
+from fx2trt import backend
+
+ROOT = Path(__file__).parents[1]
+LOWER = """
+import fx2trt, torch
+lowered = fx2trt.lower_to_trt(torch.nn.Linear(3, 2), [torch.ones(1, 3)], max_batch_size=4, device="cpu")
+print(fx2trt.__file__, fx2trt.tracer.__file__, lowered(torch.ones(4, 3)).shape)
+"""
+
+
+def run(*command, cwd=ROOT, **environment):
+    result = subprocess.run(command, cwd=cwd, env=os.environ | environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    """A fresh repository of the source as it stands, committed or not."""
+    source = tmp_path / "source"
+    source.mkdir()
+    for name in ("fx2trt", "tracer", "converters", "plugins", "tests/standard"):
+        shutil.copytree(ROOT / name, source / name, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("setup.py", "pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, source)
+    for arguments in ("init -q", "add .", "-c user.name=test -c user.email=test@example.com commit -q -m source"):
+        run("git", *arguments.split(), cwd=source)
+    return source
+
+
+@pytest.mark.parametrize("way", ["wheel", "git URL"])
+def test_installed_outside_the_checkout_it_lowers_a_model(way, checkout, tmp_path):
+    requirement = f"git+{checkout.as_uri()}"
+    if way == "wheel":  # Built from the source distribution, so that is tested too.
+        run(sys.executable, "-m", "build", "--no-isolation", "-o", tmp_path, cwd=checkout)
+        (requirement,) = tmp_path.glob("*.whl")
+        assert "fx2trt/py.typed" in zipfile.ZipFile(requirement).namelist()
+    site = tmp_path / "site"
+    run(sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-build-isolation", "-t", site, requirement)
+    shutil.rmtree(checkout)
+
+    assert {path.name.partition("-")[0] for path in site.iterdir()} == {"fx2trt", "bin"}
+    printed = run(sys.executable, "-c", LOWER, cwd=tmp_path, PYTHONPATH=str(site))
+    assert printed == f"{site}/fx2trt/__init__.py {site}/fx2trt/tracer/__init__.py torch.Size([4, 2])\n"
+
+
+@pytest.mark.parametrize(
+    ("statement", "unwanted"),
+    [
+        (
+            "from fx2trt import TRTModule; import fx2trt.reference",
+            ("fx2trt.tracer", "fx2trt.converters", "torch._dynamo"),
+        ),
+        ("from fx2trt.tracer import acc_tracer, acc_ops", ("tensorrt", "fx2trt.converters")),
+    ],
+)
+def test_parts_load_only_what_they_need(statement, unwanted):
+    modules = run(sys.executable, "-c", f"{statement}; import sys; print(*sys.modules)").split()
+    assert [name for name in modules if name.startswith(unwanted)] == []
+
+
+def test_private_torch_apis_stay_in_one_module():
+    def is_private(name):
+        return name.startswith("_") and not name.endswith("__") and name != "_replace"
+
+    found = []
+    for path in {
+        path.resolve() for folder in ("fx2trt", "tracer", "converters") for path in (ROOT / folder).rglob("*.py")
+    }:
+        for node in ast.walk(ast.parse(path.read_text())) if path.name != "torch_internals.py" else ():
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                names = [f"{getattr(node, 'module', '')}.{alias.name}".lstrip(".").split(".") for alias in node.names]
+                is_use = any(parts[0] == "torch" and any(map(is_private, parts)) for parts in names)
+            else:
+                owners = ("self", "cls", "aten", "prims")  # Our own attributes, and the names of ops.
+                is_use = (
+                    isinstance(node, ast.Attribute) and is_private(node.attr) and ast.unparse(node.value) not in owners
+                )
+            found += [f"{path.name}:{node.lineno}"] if is_use else []
+    assert found == []
+
+
+class TestChoiceOfTensorRT:
+    @pytest.fixture(autouse=True)
+    def undecided(self, monkeypatch):
+        monkeypatch.delenv("FX2TRT_TENSORRT", raising=False)
+
+    def install(self, monkeypatch, *names):
+        for name in ("tensorrt", "tensorrt_rtx"):
+            monkeypatch.setitem(sys.modules, name, backend.trt if name in names else None)
+
+    @pytest.mark.parametrize(
+        ("installed", "has_gpu", "chosen"),
+        [
+            (("tensorrt", "tensorrt_rtx"), True, "standard"),
+            (("tensorrt", "tensorrt_rtx"), False, "rtx"),
+            (("tensorrt_rtx",), True, "rtx"),
+            (("tensorrt",), False, "standard"),
+        ],
+    )
+    def test_standard_is_preferred_on_a_gpu(self, monkeypatch, installed, has_gpu, chosen):
+        self.install(monkeypatch, *installed)
+        monkeypatch.setattr(backend, "has_gpu", lambda: has_gpu)
+        assert backend._choose()[0] == chosen
+
+    def test_the_environment_overrides(self, monkeypatch):
+        self.install(monkeypatch, "tensorrt", "tensorrt_rtx")
+        monkeypatch.setenv("FX2TRT_TENSORRT", "standard")
+        assert backend._choose()[0] == "standard"
+        monkeypatch.setenv("FX2TRT_TENSORRT", "fastest")
+        with pytest.raises(backend.BackendError, match="'standard' or 'rtx'"):
+            backend._choose()
+
+    def test_with_none_the_error_says_what_to_install(self, monkeypatch):
+        self.install(monkeypatch)
+        with pytest.raises(backend.BackendError, match="pip install tensorrt-rtx"):
+            backend._choose()
+
+    def test_standard_without_a_gpu_points_to_rtx(self, monkeypatch):
+        monkeypatch.setattr(backend, "flavour", "standard")
+        monkeypatch.setattr(backend, "has_gpu", lambda: False)
+        with pytest.raises(backend.BackendError, match=r"needs a GPU to build.*pip install tensorrt-rtx"):
+            backend.require_builder()
+
+    @pytest.mark.skipif(backend.flavour != "rtx", reason="reads the cards that TensorRT-RTX lists")
+    @pytest.mark.parametrize(
+        ("capability", "advice"), [((8, 9), None), ((9, 0), "pip install 'tensorrt"), ((6, 1), "7.5")]
+    )
+    def test_a_gpu_that_rtx_does_not_serve(self, monkeypatch, capability, advice):
+        monkeypatch.setattr(backend, "has_gpu", lambda: True)
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+        monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "a card")
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+        problem = backend.gpu_problem(torch.device("cuda"))
+        assert advice in problem if advice else problem is None
