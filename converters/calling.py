@@ -22,7 +22,7 @@ def call(converter: Converter, net: Builder, node: fx.Node, args: Any, kwargs: A
         result = converter.build(net.network, *(module or [node.target]), raw_args, dict(raw_kwargs), node.name)
     else:
         result = converter.build(net, *module, *args, **kwargs)
-    return _checked(net, result, node.meta["val"])
+    return _checked(net, result, node.meta["val"], trusts_sizes=not node.meta.get("may_be_smaller"))
 
 
 def _as_classic(leaf: Any) -> Any:
@@ -31,7 +31,7 @@ def _as_classic(leaf: Any) -> Any:
     return leaf.trt if leaf.constant is None else leaf.constant
 
 
-def _checked(net: Builder, result: Any, traced: Any) -> Any:
+def _checked(net: Builder, result: Any, traced: Any, *, trusts_sizes: bool) -> Any:
     if isinstance(result, trt.ITensor):
         result = net.wrap(result)
     elif isinstance(result, torch.Tensor):
@@ -40,12 +40,13 @@ def _checked(net: Builder, result: Any, traced: Any) -> Any:
     if isinstance(traced, list | tuple):
         if not isinstance(result, list | tuple) or len(result) != len(traced):
             raise BuildError(f"The converter returned {result!r}, but the op has {len(traced)} results.")
-        return tuple(_checked(net, *pair) for pair in zip(result, traced, strict=True))
+        return tuple(_checked(net, *pair, trusts_sizes=trusts_sizes) for pair in zip(result, traced, strict=True))
     if not isinstance(traced, torch.Tensor):
         return result.as_number() if isinstance(result, Value) and not result.is_number else result
     if not (isinstance(result, Value) and result.dtype == traced.dtype and _can_be(result.dims, traced.shape)):
         raise BuildError(f"The converter returned {result!r}, but PyTorch gives {traced.dtype} {tuple(traced.shape)}.")
-    if any(ours == -1 and isinstance(theirs, int) for ours, theirs in zip(result.dims, traced.shape, strict=True)):
+    pairs = zip(result.dims, traced.shape, strict=True)
+    if trusts_sizes and any(ours == -1 and isinstance(theirs, int) for ours, theirs in pairs):
         # Support is declared on traced shapes, so what is static there must be static for the next converter.
         sizes = zip(result.shape, traced.shape, strict=True)
         result = net.reshape(result, [theirs if isinstance(theirs, int) else ours for ours, theirs in sizes])

@@ -6,14 +6,16 @@ or a `squeeze()`. So the graph is run against the model at those sizes.
 
 import itertools
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import sympy
 import torch
+from torch import fx
 
 from fx2trt.comparison import TOLERANCES, layout_difference, relative_error
 from fx2trt.tracer.acc_module import AccModule
 from fx2trt.tracer.example import Example, run_at
-from fx2trt.tracer.graphs import lowest_precision, random_outputs
+from fx2trt.tracer.graphs import lowest_precision, random_outputs, tensors_in
 from fx2trt.tracer.guards import Guard, SizeRules, Sizes
 
 _MOST_PROBES = 32
@@ -70,11 +72,29 @@ def _disagreement(example: Example, module: AccModule, shapes: Sequence[Sequence
         return "its result has another structure"
     try:
         with torch.no_grad(), torch.random.fork_rng({tensor.device for tensor in tensors if tensor.is_cuda}):
-            actual = module.run_flat(tensors)
+            watcher = _SizeWatcher(module)
+            actual = tensors_in(watcher.run(*tensors, *module.state))
     except Exception:  # Whatever stops the graph here, the model itself got through.
         return "it computes something else"
     tolerance = TOLERANCES[lowest_precision(module.graph)]
     for ours, theirs, is_random in zip(actual, expected, random_outputs(module.graph), strict=True):
         if layout_difference(ours, theirs) or not (is_random or relative_error(ours, theirs) <= tolerance):
             return "it computes something else"
+    for node in watcher.surprises:
+        node.meta["may_be_smaller"] = True
     return None
+
+
+class _SizeWatcher(fx.Interpreter):
+    """Finds sizes that were traced as static and are not, such as that of `x[:2]`."""
+
+    def __init__(self, module: AccModule) -> None:
+        super().__init__(module)
+        self.surprises: list[fx.Node] = []
+
+    def run_node(self, n: fx.Node) -> Any:
+        value = super().run_node(n)
+        for real, traced in zip(tensors_in(value), tensors_in(n.meta.get("val")), strict=False):
+            if any(isinstance(size, int) and size != seen for size, seen in zip(traced.shape, real.shape, strict=True)):
+                self.surprises.append(n)
+        return value
