@@ -8,15 +8,22 @@ import torch
 from fx2trt.backend import TRT_DTYPES, trt
 from fx2trt.converters.builder import Builder
 from fx2trt.converters.promotion import dtype_of
-from fx2trt.converters.registry import tensorrt_converter
+from fx2trt.converters.registry import ORDINARY, tensorrt_converter
 from fx2trt.converters.value import Operand, Size, Value
 from fx2trt.tracer import acc_ops
 from fx2trt.tracer.acc_utils import TensorMetadata
 
+_BYTES = {torch.uint8, torch.int8}
 
-@tensorrt_converter(acc_ops.to_dtype)
+
+@tensorrt_converter(acc_ops.to_dtype, dtypes=ORDINARY | _BYTES)
 def to_dtype(net: Builder, *, input: Value, acc_out_ty: TensorMetadata | None, device: Any) -> Value:
-    return input.to(acc_out_ty.dtype if acc_out_ty else None)
+    dtype = (acc_out_ty and acc_out_ty.dtype) or input.dtype
+    if torch.uint8 in (input.dtype, dtype):  # Standard TensorRT converts it to and from floats only.
+        input = input.to(torch.float32)
+    if dtype in _BYTES:  # A layer even for a constant, since no constant may have these types.
+        return net.output(net.network.add_cast(input.trt, TRT_DTYPES[dtype]))
+    return input.to(dtype)
 
 
 @tensorrt_converter(acc_ops.full)

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from fx2trt.backend import trt
 from fx2trt.converters.bitwise import power_of_two
 from fx2trt.converters.builder import Builder
+from fx2trt.converters.loops import repeat
 from fx2trt.converters.promotion import result_type
 from fx2trt.converters.registry import tensorrt_converter
 from fx2trt.converters.unary import Unary, trunc
@@ -110,13 +110,6 @@ def trunc_div(net: Builder, *, input: Operand, other: Operand) -> Value:
 def gcd(net: Builder, *, input: Value, other: Value) -> Value:
     shape = net.broadcast_shape(input.shape, other.shape)
     starts = [net.unary(Unary.ABS, net.expand(x, shape)) for x in net.aligned(input, other)]
-    loop = net.network.add_loop()
     # Euclid's algorithm is slowest on Fibonacci numbers, which gain a bit in fewer than 1.5 steps.
     steps = torch.iinfo(starts[0].dtype).bits * 3 // 2
-    loop.add_trip_limit(net.tensor(steps, torch.int32).trt, trt.TripLimit.COUNT)
-    recurrences = [net.layer(loop.add_recurrence(start.trt)) for start in starts]
-    a, b = map(net.output, recurrences)
-    divisor = net.maximum(b, 1)
-    for recurrence, following in zip(recurrences, (net.where(b > 0, b, a), a % divisor), strict=True):
-        recurrence.set_input(1, following.trt)
-    return net.output(loop.add_loop_output(a.trt, trt.LoopOutput.LAST_VALUE))
+    return repeat(net, steps, lambda a, b: (net.where(b > 0, b, a), a % net.maximum(b, 1)), *starts)[0]

@@ -7,6 +7,7 @@ import torch
 
 from fx2trt.backend import trt
 from fx2trt.converters.builder import Builder
+from fx2trt.converters.loops import repeat
 from fx2trt.converters.promotion import float_type
 from fx2trt.converters.registry import tensorrt_converter
 from fx2trt.converters.value import Operand, Value
@@ -43,15 +44,12 @@ def orthogonal_polynomial(net: Builder, *, input: Operand, degree: Operand, kind
     first, step = _RECURRENCES[kind.removeprefix("shifted_")]
     degrees = net.concat([net.reshape(n, [net.numel(n.shape)]), net.vector([1], torch.int32)], 0)
 
-    loop = net.network.add_loop()
-    loop.add_trip_limit(net.reduce(trt.ReduceOperation.MAX, degrees, [0]).trt, trt.TripLimit.COUNT)
-    starts = (net.tensor(1.0), net.full(shape, 1, x.dtype), first(x))
-    recurrences = [net.layer(loop.add_recurrence(start.trt)) for start in starts]
-    k, p, q = map(net.output, recurrences)
-    is_done = n < k
-    for recurrence, following in zip(recurrences, (k + 1, net.where(is_done, p, q), step(x, k, p, q)), strict=True):
-        recurrence.set_input(1, following.trt)
-    result = net.where(n < 0, 0.0, net.output(loop.add_loop_output(p.trt, trt.LoopOutput.LAST_VALUE)))
+    def advance(k: Value, p: Value, q: Value) -> tuple[Value, Value, Value]:
+        return k + 1, net.where(n < k, p, q), step(x, k, p, q)
+
+    highest = net.reduce(trt.ReduceOperation.MAX, degrees, [0])
+    _, result, _ = repeat(net, highest, advance, net.tensor(1.0), net.full(shape, 1, x.dtype), first(x))
+    result = net.where(n < 0, 0.0, result)
     if kind.startswith("hermite"):
         result = net.where(n > _HIGHEST_HERMITE, math.nan, result)
     return result.to(float_type(input, degree))

@@ -6,12 +6,14 @@ import torch
 
 from fx2trt.backend import trt
 from fx2trt.converters.builder import Builder
+from fx2trt.converters.promotion import float_type
 from fx2trt.converters.registry import NUMBERS, tensorrt_converter
-from fx2trt.converters.value import Value
+from fx2trt.converters.value import Op, Value
 from fx2trt.tracer import acc_ops
 from fx2trt.tracer.acc_ops.reductions import Axes, reduced_axes
 
 Reduce = trt.ReduceOperation
+Unary = trt.UnaryOperation
 
 
 def total_type(x: Value, dtype: torch.dtype | None) -> torch.dtype:
@@ -26,7 +28,7 @@ def widened(x: Value) -> Value:
 
 def is_nan(net: Builder, x: Value) -> Value:
     """For floats only."""
-    return net.unary(trt.UnaryOperation.ISNAN, x)
+    return net.unary(Unary.ISNAN, x)
 
 
 def positions(net: Builder, x: Value, axis: int) -> Value:
@@ -47,6 +49,16 @@ def _register_total(op: Any, operation: Any, on_booleans: Any = None) -> None:
 _register_total(acc_ops.sum, Reduce.SUM, on_booleans=Reduce.MAX)
 _register_total(acc_ops.prod, Reduce.PROD, on_booleans=Reduce.MIN)
 _register_total(acc_ops.mean, Reduce.AVG)
+
+
+@tensorrt_converter(acc_ops.logsumexp)
+def logsumexp(net: Builder, *, input: Value, dim: Axes, keepdim: bool) -> Value:
+    x, axes = input.to(torch.float32), reduced_axes(input.ndim, dim)
+    peak = net.reduce(Reduce.MAX, x, axes, keepdim=True)
+    peak = net.where(net.unary(Unary.ISINF, peak), 0, peak)
+    total = net.reduce(Reduce.SUM, net.unary(Unary.EXP, x - peak), axes, keepdim=True)
+    result = (net.unary(Unary.LOG, total) + peak).to(float_type(input))
+    return result if keepdim else net.squeeze(result, *axes)
 
 
 def _register_quantifier(op: Any, operation: Any) -> None:
@@ -72,7 +84,7 @@ def first_extreme(net: Builder, operation: Any, x: Value, dim: int | None, keepd
         return net.reshape(values, shape), net.reshape(indices, shape)
     best = net.reduce(operation, x, [dim], keepdim=True)
     count, index = x.shape[dim], positions(net, x, dim)
-    candidates = net.where(net.binary(trt.ElementWiseOperation.EQUAL, x, best), index, count)
+    candidates = net.where(net.binary(Op.EQUAL, x, best), index, count)
     if x.dtype.is_floating_point:
         candidates = net.where(is_nan(net, x), index - count, candidates)
     first = net.reduce(Reduce.MIN, candidates, [dim], keepdim).to(torch.int64)

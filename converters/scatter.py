@@ -4,40 +4,29 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
-from fx2trt.converters.builder import Builder, is_static
+from fx2trt.converters.builder import Builder
 from fx2trt.converters.indexing import from_start, masks_among, select, with_size
 from fx2trt.converters.reductions import positions, widened
 from fx2trt.converters.registry import tensorrt_converter
 from fx2trt.converters.scans import cumsum
-from fx2trt.converters.segments import COMBINE, group, pick, scatter_items
+from fx2trt.converters.segments import COMBINE, fetch, fitted, group, scatter_items
 from fx2trt.converters.support import is_constant
-from fx2trt.converters.value import Operand, Size, Value
+from fx2trt.converters.value import Operand, Value
 from fx2trt.tracer import acc_ops
 
 
-def _fitted(net: Builder, x: Value, shape: Sequence[Size], fill: Operand) -> Value:
-    """`x` cut or filled up to `shape`, at the end of each axis."""
-    if x.constant is not None and is_static(shape) and not isinstance(fill, Value):
-        amounts: list[Any] = [part for own, size in zip(x.dims, shape, strict=True) for part in (size - own, 0)]
-        return net.constant(F.pad(x.constant, amounts[::-1], value=fill))
-    return net.slice(x, [0] * x.ndim, shape, fill=fill)
-
-
-def _write(
-    net: Builder, x: Value, axis: int, index: Value, src: Value, reduce: str | None = None, include_self: bool = True
+def _write_in_order(
+    net: Builder, x: Value, axis: int, index: Value, src: Value, reduce: str | None, include_self: bool
 ) -> Value:
-    """Scatters `src`, which is as large as `x` but for `axis`. On those axes `index` is too, or has size 1."""
-    size, count = x.shape[axis], index.shape[axis]
-    if 0 in index.dims or 0 in x.dims:
-        return x
-    if reduce is None and _is_free_of_repeats(index, axis):
-        return scatter_items(net, x, axis, net.expand(index, src.shape), src)
+    """Scatters `src`, which is as large as `x` but for `axis`. On those axes `index` is too, or has size 1.
 
+    Each slot of `x` looks up the end of its run among the sorted indices. An index just beyond `x` is dropped.
+    """
+    size, count = x.shape[axis], index.shape[axis]
     # One more item, bound for a spare slot, is sorted last. It is what slots read that nothing is written to.
-    keys = _fitted(net, index.to(torch.int64), with_size(index.shape, axis, count + 1), size)
-    src = _fitted(net, src, with_size(src.shape, axis, count + 1), 0)
+    keys = fitted(net, index.to(torch.int64), with_size(index.shape, axis, count + 1), size)
+    src = fitted(net, src, with_size(src.shape, axis, count + 1), 0)
     runs, sources = group(net, keys, axis, size)
     own, following = (net.narrow(runs.keys, axis, start, count) for start in (0, 1))
     ends_run = own < following
@@ -45,14 +34,14 @@ def _write(
     places = net.where(ends_run, positions(net, index, axis).to(torch.int64), count)
     ends = net.narrow(scatter_items(net, ends, axis, net.where(ends_run, own, size), places), axis, 0, size)
     if reduce is None:
-        return net.where(ends < count, pick(net, src, axis, pick(net, sources, axis, ends)), x)
+        return net.where(ends < count, fetch(net, src, axis, fetch(net, sources, axis, ends)), x)
 
     combine = COMBINE[reduce]
-    result = pick(net, runs.scan(combine, pick(net, widened(src), axis, sources)), axis, ends)
+    result = fetch(net, runs.scan(combine, fetch(net, widened(src), axis, sources)), axis, ends)
     if include_self:
         result = combine(widened(x), result)
     if reduce == "mean":
-        terms = pick(net, runs.scan(combine, net.full(keys.shape, 1, torch.int32)), axis, ends) + int(include_self)
+        terms = fetch(net, runs.scan(combine, net.full(keys.shape, 1, torch.int32)), axis, ends) + int(include_self)
         result = result / terms if x.dtype.is_floating_point else result // terms
     return net.where(ends < count, result.to(x.dtype), x)
 
@@ -63,31 +52,36 @@ def _is_free_of_repeats(index: Value, axis: int) -> bool:
     return bool(index.constant.sort(dim=axis).values.diff(dim=axis).all())
 
 
-def _write_items(net: Builder, x: Value, dim: int, index: Value, src: Value, *how: Any) -> Value:
+def _write_items(
+    net: Builder, x: Value, dim: int, index: Value, src: Value, reduce: str | None = None, include_self: bool = True
+) -> Value:
     """Torch's scatter, whose index may be smaller than `x` and `src`."""
     if 0 in index.dims:
         return x
     data, index, src = (net.tensor(part, rank=1) for part in (x, index, src))
     axis = dim % data.ndim
-    shape = with_size(data.shape, axis, index.shape[axis])
-    if not is_static(shape) or src.dims != tuple(shape):
-        src = _fitted(net, src, shape, 0)
-    if is_static(shape) and index.dims == tuple(shape):
-        result = _write(net, data, axis, index, src, *how)
+    if reduce is None and _is_free_of_repeats(index, axis):
+        result = scatter_items(net, data, axis, index, fitted(net, src, index.shape, 0))
     else:
-        # Lines that the index leaves out write to a slot beyond the end.
-        size = data.shape[axis]
-        longer = _fitted(net, data, with_size(data.shape, axis, size + 1), 0)
-        result = net.narrow(_write(net, longer, axis, _fitted(net, index, shape, size), src, *how), axis, 0, size)
+        shape = with_size(data.shape, axis, index.shape[axis])
+        index, src = fitted(net, index, shape, data.shape[axis]), fitted(net, src, shape, 0)
+        result = _write_in_order(net, data, axis, index, src, reduce, include_self)
     return result if x.ndim else net.reshape(result, ())
 
 
-def _write_slices(net: Builder, x: Value, dim: int, index: Value, source: Value, *how: Any) -> Value:
-    """Writes whole slices of `x`, at an `index` of one axis or none."""
+def _write_slices(
+    net: Builder, x: Value, dim: int, index: Value, source: Value, reduce: str | None = None, include_self: bool = True
+) -> Value:
+    """Writes whole slices of `x`, at the items of `index`."""
+    if 0 in index.dims or 0 in x.dims:
+        return x
     data, source = net.tensor(x, rank=1), net.tensor(source, rank=1)
     axis = dim % data.ndim
     index = net.reshape(index, with_size([1] * data.ndim, axis, net.numel(index.shape)))
-    result = _write(net, data, axis, index, source, *how)
+    if reduce is None and _is_free_of_repeats(index, axis):
+        result = scatter_items(net, data, axis, net.expand(index, source.shape), source)
+    else:
+        result = _write_in_order(net, data, axis, index, source, reduce, include_self)
     return result if x.ndim else net.reshape(result, ())
 
 
@@ -146,7 +140,7 @@ def _dealt(net: Builder, mask: Value, items: Value, axis: int) -> Value:
     # A single item serves every place. The one added is read only where there are none.
     turns = net.maximum(net.minimum(seen, count) - 1, 0)
     return net.take(
-        _fitted(net, items, with_size(items.shape, axis, count + 1), 0), axis, net.reshape(turns, mask.shape)
+        fitted(net, items, with_size(items.shape, axis, count + 1), 0), axis, net.reshape(turns, mask.shape)
     )
 
 

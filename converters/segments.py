@@ -5,18 +5,19 @@ run of equal ones is scanned. For n items that takes O(n) memory and O(n log n) 
 """
 
 import operator
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
 from fx2trt.backend import trt
-from fx2trt.converters.builder import Builder, axes_mask
+from fx2trt.converters.builder import Builder, axes_mask, is_static
 from fx2trt.converters.indexing import gather_items, with_size
 from fx2trt.converters.loops import doublings, repeat
+from fx2trt.converters.ordering import TOPK_LIMIT
 from fx2trt.converters.reductions import positions
 from fx2trt.converters.scans import cumsum
-from fx2trt.converters.value import Size, Value
+from fx2trt.converters.value import Operand, Size, Value
 
 Combine = Callable[[Value, Value], Value]
 
@@ -27,17 +28,30 @@ COMBINE: dict[str, Combine] = {
     "amax": lambda a, b: a.net.maximum(a, b),
     "amin": lambda a, b: a.net.minimum(a, b),
 }
-_LARGEST_K = 3840
+
+
+def fitted(net: Builder, x: Value, shape: Sequence[Size], fill: Operand) -> Value:
+    """`x` cut or filled up to `shape`, at the end of each axis."""
+    if is_static(shape) and x.dims == tuple(shape):
+        return x
+    if x.constant is not None and is_static(shape) and not isinstance(fill, Value):
+        amounts: list[Any] = [part for own, size in zip(x.dims, shape, strict=True) for part in (size - own, 0)]
+        return net.constant(torch.constant_pad_nd(x.constant, amounts[::-1], fill))
+    return net.slice(x, [0] * x.ndim, shape, fill=fill)
 
 
 def scatter_items(net: Builder, x: Value, axis: int, index: Value, updates: Value) -> Value:
     """TensorRT's scatter. Equal indices must bring equal updates."""
-    layer = net.layer(net.network.add_scatter(x.trt, index.trt, updates.trt, trt.ScatterMode.ELEMENT))
+    size, count = x.shape[axis], index.shape[axis]
+    # The builder rejects more indices than places, even along the axis that they index.
+    has_room = x is updates or index.dims[axis] == 1 or (x.dims[axis] >= index.dims[axis] >= 0)
+    data = x if has_room else fitted(net, x, with_size(x.shape, axis, net.maximum(size, count)), 0)
+    layer = net.layer(net.network.add_scatter(data.trt, index.trt, updates.trt, trt.ScatterMode.ELEMENT))
     layer.axis = axis
-    return net.output(layer)
+    return net.output(layer) if has_room else net.narrow(net.output(layer), axis, 0, size)
 
 
-def pick(net: Builder, x: Value, axis: int, index: Value) -> Value:
+def fetch(net: Builder, x: Value, axis: int, index: Value) -> Value:
     """A gather whose index broadcasts over the other axes of `x`."""
     if all(size == 1 for other, size in enumerate(index.dims) if other != axis):
         return net.take(x, axis, net.reshape(index, [index.shape[axis]]))
@@ -80,7 +94,7 @@ def group(net: Builder, keys: Value, axis: int, bound: Size) -> tuple[Runs, Valu
         return Runs(net.constant(ordered), axis), net.constant(sources)
     count = keys.shape[axis]
     packed = keys * count + positions(net, keys, axis)
-    if isinstance(count, int) and count <= _LARGEST_K:
+    if isinstance(count, int) and count <= TOPK_LIMIT:
         lines = net.unsqueeze(packed, 0) if packed.ndim < 2 else packed  # The layer wants two axes.
         layer = net.network.add_topk(lines.trt, trt.TopKOperation.MIN, count, axes_mask([axis + (packed.ndim < 2)]))
         packed = net.reshape(net.output(layer), packed.shape)

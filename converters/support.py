@@ -49,6 +49,9 @@ def refusal(node: fx.Node) -> str | None:
             return problem
     if is_sized_by_data(node):
         return "the size of its result depends on the values in a tensor, through item(), and an engine's sizes can't"
+    gives_uint8 = any(tensor.dtype == torch.uint8 for tensor in tensors_in(node.meta["val"]))
+    if gives_uint8 and any(user.op != "output" for user in node.users):
+        return "TensorRT has uint8 only at inputs and outputs; fx2trt.passes.optimize rewrites the rest"
     if inputs and inputs[0].dtype not in converter.dtypes:
         return f"TensorRT does not compute {name_of(node)} on {inputs[0].dtype}"
     return converter.unless(*args, **kwargs) if converter.unless else None
@@ -57,7 +60,7 @@ def refusal(node: fx.Node) -> str | None:
 def tensor_refusal(tensor: torch.Tensor, dtypes: set[torch.dtype]) -> str | None:
     """Why TensorRT can't hold `tensor`, or None if it can."""
     if tensor.dtype == torch.float64:
-        return "TensorRT has no float64; use float32"
+        return "TensorRT has no float64; use float32, or pass truncate_double=True to have it narrowed"
     if tensor.dtype not in dtypes:
         return f"TensorRT can't hold a {tensor.dtype} tensor here"
     if tensor.layout != torch.strided:

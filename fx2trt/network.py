@@ -111,7 +111,10 @@ class Network:
         if node.op == "output":
             for output in outputs_of(node.graph):
                 # An input can't be an output, nor one tensor two outputs, but a copy can.
-                tensor = self.net.output(self.definition.add_identity(values[output].trt)).trt
+                # A uint8 tensor must be an input or an output itself.
+                tensor = values[output].trt
+                if values[output].dtype != torch.uint8 or tensor.is_network_input or tensor.is_network_output:
+                    tensor = self.net.output(self.definition.add_identity(tensor)).trt
                 tensor.name = f"output{len(self.output_names)}"
                 self.output_names.append(tensor.name)
                 self.definition.mark_output(tensor)

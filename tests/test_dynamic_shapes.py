@@ -29,6 +29,7 @@ def agrees(lowered, model, *shapes):
     [
         lambda x: x.permute(2, 0, 1).reshape(x.shape[2], -1),
         lambda x: x / x.shape[1] + x.numel(),
+        lambda x: x[:, :2] + 1,
         lambda x: x * x.shape[2] ** -0.5,
         lambda x: x + torch.arange(x.shape[2]) % x.shape[0],
         lambda x: x * torch.sym_max(x.shape[0], x.shape[1] // 2),

@@ -1,6 +1,7 @@
 """Runs torch.export on an example, with the dimensions dynamic that the specs name."""
 
 import contextlib
+import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -107,7 +108,9 @@ def _export(
     results: list[Structure] = []
     flat = _FlatModel(example, leaf_modules, results.append)
     calls: list[OpaqueCall] = []
-    with borrowed(example.model), torch.no_grad(), serving(calls), _explaining_failure():
+    with borrowed(example.model), torch.no_grad(), serving(calls), _explaining_failure(), warnings.catch_warnings():
+        # Recurrent modules refresh a list of their own weights on each call, which is no state.
+        warnings.filterwarnings("ignore", r"The tensor attributes (\S+\._flat_weights\[\d+\],? )+were assigned")
         program = torch.export.export(flat, tensors, dynamic_shapes=(dynamic,) if any(dynamic) else None, strict=False)
     return Captured(program, results[-1], calls)
 

@@ -16,21 +16,24 @@ _SPELLINGS = {
     for op in (acc_ops.lstm, acc_ops.gru, acc_ops.rnn_tanh, acc_ops.rnn_relu)
     for spelling in (getattr(torch, op.__name__), getattr(aten, op.__name__), getattr(aten, op.__name__).input)
 }
+_PACKED = (
+    "The sizes in a PackedSequence depend on data. Pass the padded batch instead, and gather each "
+    "sequence's output at its own length."
+)
 
 
 def recurrent_call(
     function: Function, args: Sequence[Any], kwargs: Mapping[str, Any], claimed: Collection[Any]
 ) -> tuple[Function, dict[str, Any]] | None:
     """The acc_op and keywords of a recurrent call, unless a user has `claimed` its torch op."""
+    if getattr(function, "__name__", "").startswith("_pack_padded_sequence"):
+        raise UnsupportedError(_PACKED)
     op = _SPELLINGS.get(function)
     if op is None or any(_SPELLINGS.get(target) is op for target in claimed):
         return None
     keywords = {**dict(zip(inspect.signature(op).parameters, args, strict=False)), **kwargs}
     if not isinstance(keywords.get("has_biases"), bool) or "batch_sizes" in keywords:
-        raise UnsupportedError(
-            "The steps of a PackedSequence depend on data. Pass the padded batch, and gather each "
-            "sequence's output at its own length."
-        )
+        raise UnsupportedError(_PACKED)
     # Under autocast, only torch knows in which type it computes.
     return None if torch.is_autocast_enabled(keywords["input"].device.type) else (op, keywords)
 

@@ -2,15 +2,18 @@
 
 from fx2trt.passes.batch_norm import fold_batch_norms
 from fx2trt.passes.constants import fold_constants
+from fx2trt.passes.doubles import narrow_scalar_doubles, truncate_doubles
+from fx2trt.passes.small_integers import widen_small_integers
 from fx2trt.tracer.acc_module import AccModule
 from fx2trt.tracer.graphs import remove_dead_code
 
-__all__ = ["fold_batch_norms", "fold_constants", "optimize"]
+__all__ = ["fold_batch_norms", "fold_constants", "narrow_scalar_doubles", "optimize", "truncate_doubles", "widen_small_integers"]
 
 
-def optimize(module: AccModule) -> None:
-    """Applies every pass to `module`, in place."""
-    for rewrite in (fold_constants, fold_batch_norms):
+def optimize(module: AccModule, *, truncate_double: bool = False) -> None:
+    """Applies every pass to `module`, in place. `truncate_double` alone changes results, by rounding."""
+    doubles = truncate_doubles if truncate_double else narrow_scalar_doubles
+    for rewrite in (fold_constants, fold_batch_norms, doubles, widen_small_integers):
         rewrite(module)
         remove_dead_code(module.graph)
     module.recompile()

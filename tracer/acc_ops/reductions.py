@@ -41,6 +41,11 @@ def mean(*, input: Tensor, dim: Axes = None, keepdim: bool = False, dtype: torch
     return torch.mean(input, dim, keepdim, dtype=dtype)
 
 
+@acc_op(aten.logsumexp.default)
+def logsumexp(*, input: Tensor, dim: Axes, keepdim: bool = False) -> Tensor:
+    return torch.logsumexp(input, reduced_axes(input.ndim, dim), keepdim)
+
+
 @acc_op(aten.any.default, aten.any.dim, aten.any.dims)
 def any(*, input: Tensor, dim: Axes = None, keepdim: bool = False) -> Tensor:
     return torch.any(input, dim=dim, keepdim=keepdim)  # type: ignore[arg-type]

@@ -20,6 +20,11 @@ def widened(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
+def is_empty(x: Tensor) -> bool:
+    """Whether a static size is 0. Asking a dynamic one would add a guard."""
+    return any(isinstance(size, int) and size == 0 for size in x.shape)
+
+
 def require_floats(x: Tensor, name: str) -> None:
     """For what torch.export captures though eager PyTorch raises."""
     if not (x.is_floating_point() or x.is_complex()):
@@ -166,18 +171,3 @@ def vector_norm(input: Tensor, ord: float, dim: Dims, keepdim: bool, *, dtype: D
 @decomposes(aten.norm.Scalar, aten.norm.ScalarOpt_dtype, aten.norm.ScalarOpt_dim, aten.norm.ScalarOpt_dim_dtype)
 def norm(input: Tensor, p: float | None, dim: Dims = None, keepdim: bool = False, *, dtype: Dtype = None) -> Tensor:
     return vector_norm(input.to(dtype or input.dtype), 2 if p is None else p, dim, keepdim, dtype=None)
-
-
-@decomposes(aten.logsumexp.default)
-def logsumexp(input: Tensor, dim: Sequence[int], keepdim: bool) -> Tensor:
-    if input.is_complex():
-        raise NoRule("complex numbers have no largest one to take off")
-    x, axes = widened(input), reduced_axes(input.ndim, dim)
-    if any(isinstance(size, int) and size == 0 for size in x.shape):  # Where torch has no maximum.
-        result = x.exp().sum(axes, keepdim).log()
-    else:
-        peak = x.amax(axes, keepdim=True)
-        peak = peak.masked_fill(peak.abs() == math.inf, 0)
-        total = (x - peak).exp().sum(axes, keepdim)
-        result = total.log() + peak.reshape(total.shape)
-    return result.to(input.dtype) if input.is_floating_point() else result

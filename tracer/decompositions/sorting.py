@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fx2trt.tracer import acc_ops
+from fx2trt.tracer.decompositions.reductions import is_empty
 from fx2trt.tracer.registry import aten, decomposes
 
 _FEW = 32
@@ -22,7 +23,7 @@ def _as_tensor(value: Any, partner: Tensor) -> Tensor:
 def _register_median_of_all(packet: Any) -> None:
     @decomposes(packet.default)
     def median(input: Tensor) -> Any:
-        if any(isinstance(size, int) and size == 0 for size in input.shape):
+        if is_empty(input):
             return input.new_full((), math.nan if input.is_floating_point() else torch.iinfo(input.dtype).min)
         return packet.dim(input.flatten(), 0)[0]
 

@@ -1,12 +1,13 @@
-"""Quantiles and histograms."""
+"""Quantiles, histograms and covariance."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fx2trt.tracer.decompositions.reductions import require_floats
+from fx2trt.tracer.decompositions.reductions import is_empty, require_floats, widened
 from fx2trt.tracer.registry import aten, decomposes
 
 _ROUNDINGS = {"lower": torch.floor, "higher": torch.ceil, "nearest": torch.round}
@@ -44,7 +45,7 @@ _register_quantile(aten.nanquantile, skips_nan=True)
 
 def _extent(x: Tensor, bounds: Sequence[float] | None, margin: float) -> tuple[Tensor, Tensor]:
     """A histogram's outer edges: `bounds` or those of the data, moved apart by `margin` if they meet."""
-    if bounds is not None or (isinstance(x.numel(), int) and not x.numel()):
+    if bounds is not None or is_empty(x):
         low, high = (x.new_full((), bound) for bound in bounds or (0, 0))
     else:
         low, high = x.aminmax()
@@ -67,25 +68,62 @@ def histc(input: Tensor, bins: int, min: float, max: float) -> Tensor:
     return _totals(places, (x >= low) & (x <= high), bins, torch.ones_like(x, dtype=torch.float32)).to(x.dtype)
 
 
-@decomposes(aten.histogram.bins_tensor)
-def histogram(input: Tensor, bins: Tensor, *, weight: Tensor | None, density: bool) -> tuple[Tensor, Tensor]:
+def _even_edges(x: Tensor, bins: int, bounds: Sequence[float] | None) -> Tensor:
+    low, high = _extent(x, (0, 1) if bounds is None and is_empty(x) else bounds, margin=0.5)
+    steps, width = torch.arange(bins + 1, device=x.device), (high - low) / bins
+    # As in linspace, each half counts from its own end, so that both ends are exact.
+    return torch.where(steps < (bins + 1) // 2, low + steps * width, high - (bins - steps) * width)
+
+
+@decomposes(aten.histogramdd.default, aten.histogramdd.int_bins, aten.histogramdd.TensorList_bins)
+def histogramdd(
+    input: Tensor, bins: Any, bounds: Sequence[float] | None, weight: Tensor | None, density: bool
+) -> tuple[Tensor, list[Tensor]]:
     require_floats(input, "histogram")
-    x = input.flatten()
-    places = torch.searchsorted(bins, x, right=True) - 1
-    weights = torch.ones_like(x) if weight is None else weight.flatten()
-    totals = _totals(places, (x >= bins[0]) & (x <= bins[-1]), bins.shape[0] - 1, weights)
-    return totals / totals.sum() / bins.diff() if density else totals, bins
+    columns = input.reshape(math.prod(input.shape[:-1]), input.shape[-1]).unbind(1)
+    edges = [
+        own if isinstance(own, Tensor) else _even_edges(x, own, bounds and bounds[2 * axis : 2 * axis + 2])
+        for axis, (x, own) in enumerate(zip(columns, [bins] * len(columns) if type(bins) is int else bins, strict=True))
+    ]
+    places, is_inside = torch.zeros_like(columns[0], dtype=torch.int64), torch.ones_like(columns[0], dtype=torch.bool)
+    volumes = input.new_ones(())
+    for x, own in zip(columns, edges, strict=True):
+        count = own.shape[0] - 1
+        places = places * count + (torch.searchsorted(own, x, right=True) - 1).clamp(max=count - 1)
+        is_inside = is_inside & (x >= own[0]) & (x <= own[-1])
+        volumes = volumes.unsqueeze(-1) * own.diff()
+    weights = torch.ones_like(columns[0]) if weight is None else weight.flatten()
+    totals = _totals(places, is_inside, volumes.numel(), weights).reshape(volumes.shape)
+    return totals / totals.sum() / volumes if density else totals, edges
 
 
-@decomposes(aten.histogram.bin_ct)
-def histogram_of_even_bins(
-    input: Tensor, bins: int, *, range: Sequence[float] | None, weight: Tensor | None, density: bool
+@decomposes(aten.histogram.bin_ct, aten.histogram.bins_tensor)
+def histogram(
+    input: Tensor, bins: Any, *, range: Sequence[float] | None = None, weight: Tensor | None, density: bool
 ) -> tuple[Tensor, Tensor]:
-    if range is None and isinstance(input.numel(), int) and not input.numel():
-        range = (0, 1)
-    low, high = _extent(input, range, margin=0.5)
-    steps = torch.arange(bins + 1, device=input.device)
-    width = (high - low) / bins
-    # As linspace does, each half counts from its own end, so that both ends are exact.
-    edges = torch.where(steps < (bins + 1) // 2, low + steps * width, high - (bins - steps) * width)
-    return histogram(input, edges, weight=weight, density=density)
+    totals, edges = histogramdd(input.unsqueeze(-1), [bins], range, weight, density)
+    return totals, edges[0]
+
+
+def cov(
+    input: Tensor, *, correction: int = 1, fweights: Tensor | None = None, aweights: Tensor | None = None
+) -> Tensor:
+    """torch.cov, without the checks of values that keep it from being exported."""
+    rows = widened(input if input.ndim == 2 else input.reshape(1, input.numel()))
+    weights = rows.new_ones(rows.shape[1], dtype=rows.dtype.to_real())
+    for given in (fweights, aweights):
+        weights = weights if given is None else weights * given
+    total = weights.sum()
+    deviations = rows - (rows * weights).sum(1, keepdim=True) / total
+    freedom = total - (correction if aweights is None else correction * (weights * aweights).sum() / total)
+    products = deviations @ (deviations * weights).T.conj()
+    result: Tensor = (products / freedom.clamp(min=0)).to(torch.result_type(input, 1.0))
+    return result.squeeze()
+
+
+def corrcoef(input: Tensor) -> Tensor:
+    covariance = cov(input)
+    if not covariance.ndim:
+        return covariance / covariance
+    spread = covariance.diagonal().sqrt()
+    return (covariance / spread.unsqueeze(1) / spread).clamp(-1, 1)

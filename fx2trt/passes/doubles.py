@@ -1,0 +1,33 @@
+"""Narrows float64, which TensorRT lacks, to float32."""
+
+import torch
+from torch import fx
+
+from fx2trt.passes.constants import add_constant
+from fx2trt.passes.retyping import Retyping, dtype_of
+from fx2trt.tracer.acc_module import AccModule
+from fx2trt.tracer.graphs import attribute_of
+from fx2trt.tracer.registry import ACC_OPS
+
+_NARROW = (torch.float32, torch.float16, torch.bfloat16)
+
+
+def truncate_doubles(module: AccModule) -> None:
+    """Computes in float32 all that the model computes in float64."""
+    for _ in Retyping(module, {torch.float64: torch.float32}).run():
+        pass
+
+
+def narrow_scalar_doubles(module: AccModule) -> None:
+    """Narrows a float64 constant without axes where torch does so too: beside a narrower tensor that has some."""
+    for node in module.graph.find_nodes(op="get_attr"):
+        if dtype_of(node) == torch.float64 and not node.meta["val"].ndim:
+            narrowed = add_constant(module, attribute_of(node).float(), node)
+            node.replace_all_uses_with(narrowed, _computes_narrowly)
+
+
+def _computes_narrowly(node: fx.Node) -> bool:
+    if node.target not in ACC_OPS or not ACC_OPS[node.target].is_builtin:
+        return False
+    outranked = any(dtype_of(source) in _NARROW and source.meta["val"].ndim for source in node.all_input_nodes)
+    return dtype_of(node) in _NARROW or (outranked and dtype_of(node) == torch.bool)

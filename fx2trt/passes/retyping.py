@@ -1,0 +1,113 @@
+"""Makes a graph compute in another dtype than one that TensorRT lacks."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import fx
+from torch.fx.node import map_aggregate
+
+from fx2trt.passes.constants import add_constant
+from fx2trt.signature import STAND_INS
+from fx2trt.tracer import acc_ops, acc_utils
+from fx2trt.tracer.acc_module import AccModule
+from fx2trt.tracer.graphs import attribute_of, inputs_of, outputs_of, with_values
+from fx2trt.tracer.origin import origin_of
+from fx2trt.tracer.registry import ACC_OPS, Function
+
+
+def dtype_of(node: fx.Node) -> torch.dtype | None:
+    value = node.meta.get("val")
+    return value.dtype if isinstance(value, torch.Tensor) else None
+
+
+def add_call(op: Function, dtype: torch.dtype, input: fx.Node, **kwargs: Any) -> fx.Node:
+    """A node right after `input`, with its shape and origin."""
+    with input.graph.inserting_after(input):
+        node = input.graph.call_function(op, (), {"input": input, **kwargs})
+    value = input.meta["val"]
+    acc_utils.describe(node, value.to(dtype) if isinstance(value, torch.Tensor) else value, origin_of(input))
+    return node
+
+
+def add_cast(input: fx.Node, dtype: torch.dtype) -> fx.Node:
+    return add_call(acc_ops.to_dtype, dtype, input, acc_out_ty=acc_utils.build_raw_tensor_meta(dtype=dtype))
+
+
+class Retyping:
+    """Replaces dtypes in the built-in acc_ops. Other nodes, and the model's caller, still get the old ones."""
+
+    def __init__(self, module: AccModule, replacements: Mapping[torch.dtype, torch.dtype]) -> None:
+        self._module = module
+        self._replacements = replacements
+        self.old_dtypes: dict[fx.Node, Any] = {}
+        """For each node whose value stands for one of another dtype, that dtype."""
+        self._casts: dict[fx.Node, fx.Node] = {}
+
+    def run(self) -> Iterator[fx.Node]:
+        """Yields each op that it has changed, before it goes on to that op's users."""
+        graph, signature = self._module.graph, self._module.signature
+        inputs, outputs = self._stand_ins(inputs_of(graph)), self._stand_ins(outputs_of(graph))
+        self._module.meta["signature"] = replace(
+            signature, cast_inputs=signature.cast_inputs + inputs, cast_outputs=signature.cast_outputs + outputs
+        )
+        for index, _ in inputs:
+            self._retype(inputs_of(graph)[index])
+        for node in list(graph.nodes):
+            is_ours = self._is_ours(node)
+            for source in node.all_input_nodes if is_ours or node.op == "output" else ():
+                if dtype_of(source) in self._replacements:
+                    node.replace_input_with(source, self._replaced(source))
+            if is_ours and (self._retype(node) or self.old_dtypes.keys() & node.all_input_nodes):
+                yield node
+            if not is_ours:
+                self._restore_arguments(node)
+
+    def _restore_arguments(self, node: fx.Node) -> None:
+        def restored(source: fx.Node) -> fx.Node:
+            old = self.old_dtypes.get(source)
+            return source if old is None or (node.op == "output" and old in STAND_INS) else add_cast(source, old)
+
+        node.args, node.kwargs = with_values((node.args, node.kwargs), restored)
+
+    def _stand_ins(self, nodes: list[fx.Node]) -> tuple[tuple[int, torch.dtype], ...]:
+        """The positions and dtypes of those that an engine can't even take or return."""
+        dtypes = enumerate(map(dtype_of, nodes))
+        return tuple((index, dtype) for index, dtype in dtypes if dtype in STAND_INS and dtype in self._replacements)
+
+    def _is_ours(self, node: fx.Node) -> bool:
+        if node.target is acc_ops.getitem:  # A part of a tuple is as the op that made the tuple left it.
+            source = node.all_input_nodes[0]
+            return dtype_of(source) is not None or self._is_ours(source)
+        return node.target in ACC_OPS and ACC_OPS[node.target].is_builtin
+
+    def _replaced(self, source: fx.Node) -> fx.Node:
+        """The value of a constant, an input or another's op in the new dtype."""
+        if source not in self._casts:
+            old = source.meta["val"].dtype
+            if source.op == "get_attr":
+                node = add_constant(self._module, attribute_of(source).to(self._replacements[old]), source)
+            else:
+                node = add_cast(source, self._replacements[old])
+            self._casts[source], self.old_dtypes[node] = node, old
+        return self._casts[source]
+
+    def _retype(self, node: fx.Node) -> bool:
+        """Changes the dtypes that `node` asks for and gives. Returns whether it gave an old one."""
+        old = dtype_of(node)
+        node.kwargs = {key: self._in_new_dtype(value) for key, value in node.kwargs.items()}
+        if not isinstance(node.meta["val"], torch.Size):
+            acc_utils.describe(node, map_aggregate(node.meta["val"], self._in_new_dtype), origin_of(node))
+        if old in self._replacements:
+            self.old_dtypes[node] = old
+        return old in self._replacements
+
+    def _in_new_dtype(self, value: Any) -> Any:
+        if isinstance(value, torch.dtype):
+            return self._replacements.get(value, value)
+        if isinstance(value, torch.Tensor):
+            return value.to(self._in_new_dtype(value.dtype))
+        if isinstance(value, acc_utils.TensorMetadata):
+            return value._replace(dtype=self._in_new_dtype(value.dtype))
+        return value
