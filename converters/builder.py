@@ -231,7 +231,10 @@ class Builder:
             return self.constant(x.constant.permute(order))
         layer = self.layer(self.network.add_shuffle(x.trt))
         layer.first_transpose = order
-        return self.output(layer)
+        result = self.output(layer)
+        if order[:-2] == list(range(x.ndim - 2)):
+            result.transpose_of = x
+        return result
 
     def slice(
         self,
@@ -308,10 +311,13 @@ class Builder:
 
     def matmul(self, a: Value, b: Value, *, transpose_a: bool = False, transpose_b: bool = False) -> Value:
         """The product of operands of rank 2 or more, whose leading axes broadcast."""
-        a, b = self.aligned(a, b)
-        ops = [
-            trt.MatrixOperation.TRANSPOSE if flag else trt.MatrixOperation.NONE for flag in (transpose_a, transpose_b)
-        ]
+        operands, ops = [], []
+        for x, transposes in ((a, transpose_a), (b, transpose_b)):
+            if x.transpose_of is not None:
+                x, transposes = x.transpose_of, not transposes
+            operands.append(x)
+            ops.append(trt.MatrixOperation.TRANSPOSE if transposes else trt.MatrixOperation.NONE)
+        a, b = self.aligned(*operands)
         return self.output(self.network.add_matrix_multiply(a.trt, ops[0], b.trt, ops[1]))
 
     def softmax(self, x: Value, axis: int) -> Value:

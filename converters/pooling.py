@@ -1,43 +1,194 @@
-"""Pooling."""
+"""Pooling: TensorRT's layer where it fits, else one axis at a time."""
 
-from typing import Any
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
 
 from fx2trt.backend import trt
 from fx2trt.converters.builder import Builder
-from fx2trt.converters.registry import FLOATS, tensorrt_converter
-from fx2trt.converters.value import Value
-from fx2trt.converters.windows import as_images, per_axis
+from fx2trt.converters.padding import pad
+from fx2trt.converters.reductions import widened
+from fx2trt.converters.registry import FLOATS, NUMBERS, tensorrt_converter
+from fx2trt.converters.taps import Reduce, Taps
+from fx2trt.converters.value import Size, Value
+from fx2trt.converters.windows import as_images, at_least_2d, per_axis
 from fx2trt.tracer import acc_ops
 
-
-def _rare_max_pool(*, dilation: Any, ceil_mode: bool, return_indices: bool, **_: Any) -> str | None:
-    is_plain = set(per_axis(dilation, 2)) == {1} and not ceil_mode and not return_indices
-    return None if is_plain else "dilation, ceil_mode and return_indices are not converted"
+_LARGEST_WINDOW = 100_000
+"""The pooling layer takes windows of fewer items."""
 
 
-@tensorrt_converter(acc_ops.max_pool2d, dtypes=FLOATS, unless=_rare_max_pool)
-def max_pool(
-    net: Builder,
-    *,
-    input: Value,
-    kernel_size: Any,
-    stride: Any,
-    padding: Any,
-    dilation: Any,
-    ceil_mode: bool,
-    return_indices: bool,
-) -> Value:
-    images, restore = as_images(net, input, 2)
-    layer = net.layer(net.network.add_pooling_nd(images.trt, trt.PoolingType.MAX, per_axis(kernel_size, 2)))
-    layer.stride_nd = per_axis(stride or kernel_size, 2)
-    layer.padding_nd = per_axis(padding, 2)
+class Window(NamedTuple):
+    """How a window slides along one axis."""
+
+    kernel: int
+    stride: int
+    before: int = 0
+    after: int = 0
+    dilation: int = 1
+
+    def starts(self, net: Builder, size: Size) -> Value:
+        room = size + self.before + self.after - (self.kernel - 1) * self.dilation - 1
+        return net.unsqueeze(net.iota(room // self.stride + 1) * self.stride - self.before, 1)
+
+    def taps(self, net: Builder, axis: int, size: Size) -> Taps:
+        starts = self.starts(net, size)
+        positions = starts + net.iota(self.kernel) * self.dilation
+        is_inside = (positions > -1) & (positions < size)
+        first_inside = net.minimum(net.maximum(starts, starts % self.dilation), size - 1)
+        return Taps(axis, net.where(is_inside, positions, first_inside), is_inside)
+
+
+def _windows(spatial: int, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil: bool) -> list[Window]:
+    settings = (per_axis(setting, spatial) for setting in (kernel, stride or kernel, padding, dilation))
+    windows = []
+    for k, s, p, d in zip(*settings, strict=True):
+        # TensorRT's own rounding up keeps a window that starts in the padding. Torch drops it, and so does this.
+        windows.append(Window(k, s, p, min(p + s - 1, (k - 1) * d) if ceil else p, d))
+    return windows
+
+
+def _fits_layer(x: Value, windows: Sequence[Window]) -> bool:
+    is_small = math.prod(window.kernel for window in windows) < _LARGEST_WINDOW
+    return is_small and x.dtype.is_floating_point and all(window.dilation == 1 for window in windows)
+
+
+def _layer(net: Builder, kind: Any, x: Value, windows: Sequence[Window], *, counts_padding: bool = False) -> Value:
+    images, restore = as_images(net, x, len(windows))
+    kernel, stride, before, after, _ = zip(*at_least_2d(windows, Window(1, 1)), strict=True)
+    layer = net.layer(net.network.add_pooling_nd(images.trt, kind, kernel))
+    layer.stride_nd, layer.pre_padding, layer.post_padding = stride, before, after
+    layer.average_count_excludes_padding = not counts_padding
     return restore(net.output(layer))
 
 
-def _not_global(*, input: Any, output_size: Any) -> str | None:
-    return None if per_axis(output_size, 2) == [1, 1] else "only an output size of 1 is converted"
+def _largest(net: Builder, x: Value, taps: Sequence[Taps], return_indices: bool) -> Any:
+    """The last axis goes first, so that of equal items the first in row-major order wins."""
+    lowest = -math.inf if x.dtype.is_floating_point else torch.iinfo(x.dtype).min
+    if not return_indices:
+        for along in reversed(taps):
+            x = along.max(net, x, lowest)
+        return x
+    image = x.shape[-len(taps) :]
+    indices = net.expand(net.reshape(net.iota(net.numel(image)), image), x.shape)
+    for along in reversed(taps):
+        x, indices = along.first_max(net, x, indices, lowest)
+    return x, indices
 
 
-@tensorrt_converter(acc_ops.adaptive_avg_pool2d, dtypes=FLOATS, unless=_not_global)
-def adaptive_avg_pool(net: Builder, *, input: Value, output_size: Any) -> Value:
-    return net.reduce(trt.ReduceOperation.AVG, input, (-2, -1), keepdim=True)
+def _register_max_pool(op: Any, spatial: int) -> None:
+    @tensorrt_converter(op, dtypes=NUMBERS)
+    def convert(
+        net: Builder,
+        *,
+        input: Value,
+        kernel_size: Any,
+        stride: Any,
+        padding: Any,
+        dilation: Any,
+        ceil_mode: bool,
+        return_indices: bool,
+    ) -> Any:
+        windows = _windows(spatial, kernel_size, stride, padding, dilation, ceil_mode)
+        if not return_indices and _fits_layer(input, windows):
+            return _layer(net, trt.PoolingType.MAX, input, windows)
+        taps = [window.taps(net, axis, input.shape[axis]) for axis, window in enumerate(windows, -spatial)]
+        return _largest(net, input, taps, return_indices)
+
+
+def _register_avg_pool(op: Any, spatial: int) -> None:
+    @tensorrt_converter(op, dtypes=FLOATS)
+    def convert(
+        net: Builder,
+        *,
+        input: Value,
+        kernel_size: Any,
+        stride: Any,
+        padding: Any,
+        ceil_mode: bool,
+        count_include_pad: bool,
+        divisor_override: int | None,
+    ) -> Value:
+        x, windows = input, _windows(spatial, kernel_size, stride, padding, 1, ceil_mode)
+        counts_all = divisor_override is not None or (count_include_pad and not ceil_mode)
+        if count_include_pad and not counts_all:  # The padding counts, but not what rounding up adds to it.
+            x = pad(net, input=x, pad=[w.before for w in reversed(windows) for _ in "ab"], mode="constant", value=0)
+            windows = [w._replace(before=0, after=w.after - w.before) for w in windows]
+        if _fits_layer(x, windows):
+            x = _layer(net, trt.PoolingType.AVERAGE, x, windows, counts_padding=counts_all)
+        else:
+            for axis, window in enumerate(windows, -spatial):
+                x = _mean(net, x, window.taps(net, axis, x.shape[axis]), window.kernel if counts_all else None)
+        if divisor_override is not None:
+            x = x * (math.prod(window.kernel for window in windows) / divisor_override)
+        return x.to(input.dtype)
+
+
+def _mean(net: Builder, x: Value, taps: Taps, count: Size | None = None) -> Value:
+    if count is None:
+        assert taps.counts is not None
+        count = taps.spread(net, net.reduce(Reduce.SUM, taps.counts.to(torch.float32), [1]))
+    return taps.sum(net, widened(x)) / count
+
+
+def _adaptive_sizes(x: Value, spatial: int, output_size: Any) -> list[tuple[int, Size, Size]]:
+    """Each spatial axis, with its size before and after."""
+    sizes = enumerate(per_axis(output_size, spatial), -spatial)
+    return [(axis, x.shape[axis], x.shape[axis] if size is None else size) for axis, size in sizes]
+
+
+def _even_windows(x: Value, sizes: Sequence[tuple[int, Size, Size]]) -> list[Window] | None:
+    """The plain pool that an adaptive one is where its sizes divide, if the layer can do that."""
+    windows = []
+    for _, old, new in sizes:
+        if not (isinstance(old, int) and isinstance(new, int) and new) or old % new:
+            return None
+        windows.append(Window(old // new, old // new))
+    return windows if _fits_layer(x, windows) else None
+
+
+def _adaptive_taps(net: Builder, axis: int, old: Size, new: Size) -> Taps:
+    index, parts = net.unsqueeze(net.iota(new), 1), net.maximum(new, 1)
+    starts, stops = index * old // parts, ((index + 1) * old + parts - 1) // parts
+    positions = starts + net.iota(net.minimum((old + parts - 1) // parts + 1, old))
+    return Taps(axis, net.minimum(positions, stops - 1), positions < stops)
+
+
+def _is_global(sizes: Sequence[tuple[int, Size, Size]]) -> bool:
+    return all(isinstance(new, int) and new == 1 for _, _, new in sizes)
+
+
+def _register_adaptive_pools(average: Any, maximum: Any, spatial: int) -> None:
+    @tensorrt_converter(average, dtypes=FLOATS)
+    def convert_average(net: Builder, *, input: Value, output_size: Any) -> Value:
+        x, sizes = input, _adaptive_sizes(input, spatial, output_size)
+        if _is_global(sizes):
+            return net.reduce(Reduce.AVG, widened(x), range(-spatial, 0), keepdim=True).to(input.dtype)
+        if windows := _even_windows(x, sizes):
+            return _layer(net, trt.PoolingType.AVERAGE, x, windows)
+        for axis, old, new in sizes:
+            x = _mean(net, x, _adaptive_taps(net, axis, old, new))
+        return x.to(input.dtype)
+
+    @tensorrt_converter(maximum, dtypes=FLOATS)
+    def convert_maximum(net: Builder, *, input: Value, output_size: Any, return_indices: bool) -> Any:
+        sizes = _adaptive_sizes(input, spatial, output_size)
+        if not return_indices and _is_global(sizes):
+            return net.reduce(Reduce.MAX, input, range(-spatial, 0), keepdim=True)
+        if not return_indices and (windows := _even_windows(input, sizes)):
+            return _layer(net, trt.PoolingType.MAX, input, windows)
+        # A tap beyond its window repeats the last one, which changes no maximum.
+        return _largest(
+            net, input, [_adaptive_taps(net, *each)._replace(counts=None) for each in sizes], return_indices
+        )
+
+
+for _spatial in (1, 2, 3):
+    _ops = {
+        kind: getattr(acc_ops, f"{kind}_pool{_spatial}d") for kind in ("max", "avg", "adaptive_avg", "adaptive_max")
+    }
+    _register_max_pool(_ops["max"], _spatial)
+    _register_avg_pool(_ops["avg"], _spatial)
+    _register_adaptive_pools(_ops["adaptive_avg"], _ops["adaptive_max"], _spatial)

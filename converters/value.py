@@ -41,6 +41,8 @@ class Value:
         """The data, if they are known while building."""
         self.is_number = is_number
         """Whether eager has a Python number here, such as a size. Those promote more weakly than tensors."""
+        self.transpose_of: Value | None = None
+        """The Value whose last two axes this one swaps. A matrix product reads that one instead."""
 
     @cached_property
     def trt(self) -> Any:

@@ -1,7 +1,7 @@
 """What convolutions and pools share: TensorRT wants a batch axis, and two or three spatial ones."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from fx2trt.converters.builder import Builder
 from fx2trt.converters.value import Value
@@ -9,9 +9,9 @@ from fx2trt.converters.value import Value
 T = TypeVar("T")
 
 
-def per_axis(value: int | Sequence[int], count: int) -> list[int]:
+def per_axis(value: Any, count: int) -> list[Any]:
     """An argument that torch lets one number stand for, with one entry for each spatial axis."""
-    values = [value] if isinstance(value, int) else list(value)
+    values = list(value) if isinstance(value, Sequence) else [value]
     return values * count if len(values) == 1 else values
 
 

@@ -101,8 +101,6 @@ class Feature(enum.Enum):
     ATTENTION_V2 = enum.auto()
     CUMULATIVE = enum.auto()
     NORMALIZATION_V2 = enum.auto()
-    GRID_SAMPLE_5D = enum.auto()
-    CUBIC_RESIZE_3D = enum.auto()
 
 
 _PRESENT = {
@@ -110,8 +108,6 @@ _PRESENT = {
     Feature.ATTENTION_V2: hasattr(trt.INetworkDefinition, "add_attention_v2"),
     Feature.CUMULATIVE: hasattr(trt.INetworkDefinition, "add_cumulative"),
     Feature.NORMALIZATION_V2: hasattr(trt.INetworkDefinition, "add_normalization_v2"),
-    Feature.GRID_SAMPLE_5D: flavour == "rtx",
-    Feature.CUBIC_RESIZE_3D: flavour == "rtx",
 }
 _switched_off: ContextVar[frozenset[Feature]] = ContextVar("switched_off", default=frozenset())
 

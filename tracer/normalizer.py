@@ -29,6 +29,7 @@ from fx2trt.tracer.torch_internals import (
     FakeTensorMode,
     HigherOrderOperator,
     OpOverload,
+    enable_python_dispatcher,
     expression_of,
     schema_of,
     statically_known_true,
@@ -93,8 +94,9 @@ class _Replay:
                     raise UnsupportedError(f"The model uses {spec.target or 'an op with side effects'}, not a tensor.")
                 recorder.add_constant(str(spec.target).removeprefix(MODEL_PREFIX), value, fakes[spec.arg.name])
 
-        # In inference mode, composite ops such as linear reach the recorder undecomposed.
-        with torch.inference_mode(), self._fake_mode:
+        # In inference mode, composite ops such as linear reach the recorder undecomposed. Many ops find
+        # symbolic shapes only through their Python kernels.
+        with torch.inference_mode(), enable_python_dispatcher(), self._fake_mode:
             values = self._replay(program.graph, list(fakes.values()))
             positions = {spec.target or spec.arg.name: index for index, spec in enumerate(inputs + state)}
             paired = list(zip(specs.output_specs, values, strict=True))

@@ -1,5 +1,6 @@
 """Torch functions of which export loses something, and what is traced in their place."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -7,9 +8,10 @@ import torch
 import torch.nn.functional as F
 
 from fx2trt.tracer import acc_ops
-from fx2trt.tracer.decompositions import calculus, statistics
+from fx2trt.tracer.decompositions import calculus, grids, statistics
 from fx2trt.tracer.decompositions.ranges import spaced
 from fx2trt.tracer.registry import Function
+from fx2trt.tracer.torch_internals import expression_of
 
 Hide = Callable[[Function, dict[str, Any]], Any]
 """Traces a call of an acc_op as one node."""
@@ -29,6 +31,43 @@ def _linspace(
     return None
 
 
+def _max_pool1d(hide: Hide, input: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Its kernel reads the length as a plain int."""
+    if isinstance(input.shape[-1], int):
+        return None
+    whole = _global_pool(F.adaptive_max_pool1d, 1)(hide, input, *args, **kwargs)
+    given = inspect.signature(acc_ops.max_pool1d).parameters
+    keywords = {**dict(zip(given, (input, *args), strict=False)), **kwargs}
+    return hide(acc_ops.max_pool1d, keywords) if whole is None else whole
+
+
+def _global_pool(adaptive: Function, spatial: int) -> Function:
+    """For `avg_pool2d(x, x.shape[2:])` and its like, whose schemas have plain ints."""
+
+    def substitute(
+        hide: Hide,
+        input: torch.Tensor,
+        kernel_size: Any,
+        stride: Any = None,
+        padding: Any = 0,
+        *rest: Any,
+        **others: Any,
+    ) -> Any:
+        kernel = kernel_size if isinstance(kernel_size, list | tuple) else [kernel_size] * spatial
+        is_whole = list(map(expression_of, kernel)) == list(map(expression_of, input.shape[-spatial:]))
+        is_dynamic = any(isinstance(size, torch.SymInt) for size in kernel)
+        is_plain = not (padding or rest or others.get("divisor_override")) and others.get("dilation", 1) == 1
+        return adaptive(input, 1) if is_whole and is_dynamic and is_plain else None
+
+    return substitute
+
+
+def _affine_grid(hide: Hide, theta: torch.Tensor, size: Any, align_corners: bool | None = None) -> Any:
+    """Torch's own shape rule fixes the sizes."""
+    is_dynamic = any(isinstance(length, torch.SymInt) for length in size[2:])
+    return grids.affine_grid(theta, size, align_corners) if is_dynamic else None
+
+
 def _written_out(function: Function) -> Function:
     """For what torch computes in C++ that reads values, or sizes as plain ints."""
     return lambda hide, *args, out=None, **kwargs: function(*args, **kwargs) if out is None else None
@@ -37,6 +76,14 @@ def _written_out(function: Function) -> Function:
 SUBSTITUTES: dict[Any, Callable[..., Any]] = {
     F.softsign: _softsign,
     torch.linspace: _linspace,
+    F.affine_grid: _affine_grid,
+    F.max_pool1d: _max_pool1d,
+    torch.max_pool1d: _max_pool1d,
+    F.avg_pool1d: _global_pool(F.adaptive_avg_pool1d, 1),
+    F.avg_pool2d: _global_pool(F.adaptive_avg_pool2d, 2),
+    F.avg_pool3d: _global_pool(F.adaptive_avg_pool3d, 3),
+    F.max_pool2d: _global_pool(F.adaptive_max_pool2d, 2),
+    F.max_pool3d: _global_pool(F.adaptive_max_pool3d, 3),
     torch.gradient: _written_out(calculus.gradient),
     **dict.fromkeys((torch.cov, torch.Tensor.cov), _written_out(statistics.cov)),
     **dict.fromkeys((torch.corrcoef, torch.Tensor.corrcoef), _written_out(statistics.corrcoef)),

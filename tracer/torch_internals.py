@@ -7,6 +7,7 @@ from typing import Any
 import sympy
 import torch
 from torch._decomp import decomposition_table
+from torch._dispatch.python import enable_python_dispatcher
 from torch._library.custom_ops import CustomOpDef
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
@@ -26,6 +27,7 @@ __all__ = [
     "OpOverloadPacket",
     "ShapeEnv",
     "TorchDispatchMode",
+    "enable_python_dispatcher",
     "statically_known_true",
     "unset_fake_temporarily",
 ]

@@ -7,7 +7,14 @@ from fx2trt.passes.small_integers import widen_small_integers
 from fx2trt.tracer.acc_module import AccModule
 from fx2trt.tracer.graphs import remove_dead_code
 
-__all__ = ["fold_batch_norms", "fold_constants", "narrow_scalar_doubles", "optimize", "truncate_doubles", "widen_small_integers"]
+__all__ = [
+    "fold_batch_norms",
+    "fold_constants",
+    "narrow_scalar_doubles",
+    "optimize",
+    "truncate_doubles",
+    "widen_small_integers",
+]
 
 
 def optimize(module: AccModule, *, truncate_double: bool = False) -> None:

@@ -10,7 +10,8 @@ from fx2trt.tracer import acc_ops
 from fx2trt.tracer.acc_module import AccModule
 from fx2trt.tracer.graphs import attribute_of
 
-_CONVOLUTIONS = (acc_ops.conv1d, acc_ops.conv2d, acc_ops.conv3d)
+_TRANSPOSED = (acc_ops.conv_transpose1d, acc_ops.conv_transpose2d, acc_ops.conv_transpose3d)
+_CONVOLUTIONS = (acc_ops.conv1d, acc_ops.conv2d, acc_ops.conv3d, *_TRANSPOSED)
 
 
 def fold_batch_norms(module: AccModule) -> None:
@@ -23,7 +24,8 @@ def fold_batch_norms(module: AccModule) -> None:
         # Without a batch axis, the norm's channel axis is not the convolution's.
         if own is None or statistics is None or convolution.meta["val"].ndim != own[0].ndim:
             continue
-        folded = _fold(*own, *statistics, eps=norm.kwargs["eps"])
+        groups = convolution.kwargs["groups"] if convolution.target in _TRANSPOSED else None
+        folded = _fold(*own, *statistics, eps=norm.kwargs["eps"], transposed_groups=groups)
         if all(tensor.isfinite().all() for tensor in folded):
             for name, tensor in zip(("weight", "bias"), folded, strict=True):
                 convolution.update_kwarg(name, add_constant(module, tensor, convolution))
@@ -48,11 +50,15 @@ def _fold(
     shift: torch.Tensor | None,
     *,
     eps: float,
+    transposed_groups: int | None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     def wide(tensor: torch.Tensor | None, default: float) -> torch.Tensor | float:
         return default if tensor is None else tensor.double()
 
     scale = (variance.double() + eps).rsqrt() * wide(gain, 1.0)
-    new_weight = weight.float() * scale.float().reshape(-1, *[1] * (weight.ndim - 1))
+    per_slice = scale.float()[:, None]
+    if transposed_groups:  # Its kernel is laid out by input channel, then by output channel within the group.
+        per_slice = per_slice.reshape(transposed_groups, -1).repeat_interleave(len(weight) // transposed_groups, 0)
+    new_weight = weight.float() * per_slice.reshape(*per_slice.shape, *[1] * (weight.ndim - 2))
     new_bias = (wide(bias, 0.0) - mean.double()) * scale + wide(shift, 0.0)
     return new_weight.to(weight.dtype), new_bias.to(weight.dtype)

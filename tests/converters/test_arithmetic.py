@@ -72,7 +72,7 @@ def test_float_remainders_are_exact(dtype):
     a, b = ((torch.randn(4000) * 2 ** (span * (2 * torch.rand(4000) - 1))).to(dtype) for _ in range(2))
     # In float64, since torch's vectorised float32 kernel gives NaN where the quotient overflows.
     exact = torch.fmod(a.double(), b.double()).to(dtype)
-    assert_converts(lambda a, b: ((a.fmod(b) == exact) | ~(a / b).isfinite()), a, b)
+    assert_converts(lambda a, b: (a.fmod(b) == exact) | ~(a / b).isfinite(), a, b)
 
 
 def test_remainders_by_numbers():

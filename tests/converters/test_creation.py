@@ -52,7 +52,12 @@ def test_uninitialised():
     [
         lambda n: (torch.arange(n), torch.arange(n, 2 * n, dtype=torch.float16), torch.arange(n - 1, -1, -1)),
         lambda n: (torch.arange(0, n, 3), torch.arange(n, 0, -2, dtype=torch.int32), torch.arange(2**53, 2**53 + n)),
-        lambda n: (torch.arange(0.5, n), torch.arange(0, n, 0.3), torch.arange(n, 0.1, -0.7), torch.arange(0.3, 4, 0.7)),
+        lambda n: (
+            torch.arange(0.5, n),
+            torch.arange(0, n, 0.3),
+            torch.arange(n, 0.1, -0.7),
+            torch.arange(0.3, 4, 0.7),
+        ),
         lambda n: (torch.eye(n), torch.eye(n, 3, dtype=torch.bool)),
         lambda n: (torch.logspace(0, 2, 4), torch.linspace(-4, 9, 6, dtype=torch.int64), torch.range(0, 2, 0.5)),
     ],

@@ -83,7 +83,12 @@ class TestTruncateDouble:
     def test_doubles_made_inside(self, engine_device):
         def model(x):
             steps = torch.arange(x.shape[0], dtype=torch.float64)
-            return (x.double() * steps).float(), x.softmax(0, dtype=torch.float64), *steps.max(0), x.new_ones(2).double()
+            return (
+                (x.double() * steps).float(),
+                x.softmax(0, dtype=torch.float64),
+                *steps.max(0),
+                x.new_ones(2).double(),
+            )
 
         x = torch.randn(4)
         lowered = lower_to_trt(as_module(model), [x], max_batch_size=5, truncate_double=True, device=engine_device)

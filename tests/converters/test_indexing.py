@@ -20,7 +20,9 @@ def test_gather_with_a_smaller_index():
 
 
 def test_index_select():
-    assert_converts(torch.index_select, dynamic(2, LENGTH), 1, indices(COUNT, dtype=torch.int32), ops={acc_ops.index_select})
+    assert_converts(
+        torch.index_select, dynamic(2, LENGTH), 1, indices(COUNT, dtype=torch.int32), ops={acc_ops.index_select}
+    )
 
 
 def test_take():

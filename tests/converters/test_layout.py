@@ -67,7 +67,9 @@ def test_a_dynamic_size_may_be_0():
     assert_converts(lambda x: (x.flip(0), x.roll(2, 0), x.repeat(2, 2), torch.cat([x, x])), dynamic((0, 3, 4), 2))
 
 
-@pytest.mark.parametrize("x", [torch.tensor([[2**53 + 1, -(2**62)]]), torch.tensor([[True, False]])], ids=["int", "bool"])
+@pytest.mark.parametrize(
+    "x", [torch.tensor([[2**53 + 1, -(2**62)]]), torch.tensor([[True, False]])], ids=["int", "bool"]
+)
 def test_values_are_moved_exactly(x):
     assert_converts(lambda x: (x.flip(1), x.roll(1), x.tile(2, 2), x[0].diag(1), x.tril()), x)
 

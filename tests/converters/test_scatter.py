@@ -20,7 +20,9 @@ def indices(*sizes, low=0):
 @pytest.mark.parametrize("reduce", REDUCTIONS)
 def test_scatter_reduce(reduce, include_self):
     operands = dynamic(2, PLACES), 1, indices(2, COUNT), dynamic(2, COUNT), reduce
-    assert_converts(torch.scatter_reduce, *operands, kwargs={"include_self": include_self}, ops={acc_ops.scatter_reduce})
+    assert_converts(
+        torch.scatter_reduce, *operands, kwargs={"include_self": include_self}, ops={acc_ops.scatter_reduce}
+    )
 
 
 @pytest.mark.parametrize("reduce", REDUCTIONS)

@@ -26,7 +26,9 @@ def test_slices(name):
 
 
 def test_narrow():
-    assert_converts(lambda x: (x.narrow(1, -2, 2), x.narrow(1, 1, 3)), dynamic(BATCH, LENGTH), ops={acc_ops.slice_tensor})
+    assert_converts(
+        lambda x: (x.narrow(1, -2, 2), x.narrow(1, 1, 3)), dynamic(BATCH, LENGTH), ops={acc_ops.slice_tensor}
+    )
 
 
 @pytest.mark.parametrize(("length", "chunks"), [(6, 4), (7, 3), (2, 5), (0, 3)])

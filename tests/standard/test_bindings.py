@@ -74,7 +74,6 @@ def project_uses():
 def test_the_release_has_all_that_we_use(version, tmp_path):
     release = inspect_release(version, tmp_path)
     assert release["name"] == f"TensorRT {version}"
-    assert not {"GRID_SAMPLE_5D", "CUBIC_RESIZE_3D"} & set(release["features"])
 
     excused = {
         name for feature, names in BEHIND_FEATURES.items() if feature not in release["features"] for name in names

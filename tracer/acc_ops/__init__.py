@@ -22,6 +22,7 @@ from fx2trt.tracer.acc_ops.polynomials import *
 from fx2trt.tracer.acc_ops.pooling import *
 from fx2trt.tracer.acc_ops.recurrent import *
 from fx2trt.tracer.acc_ops.reductions import *
+from fx2trt.tracer.acc_ops.resampling import *
 from fx2trt.tracer.acc_ops.scans import *
 from fx2trt.tracer.acc_ops.scatter import *
 from fx2trt.tracer.acc_ops.sizes import *

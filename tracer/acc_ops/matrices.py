@@ -1,10 +1,14 @@
 """Matrix products."""
 
+from collections.abc import Sequence
+from string import ascii_lowercase
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fx2trt.tracer.registry import acc_op, aten
+from fx2trt.tracer.registry import acc_op, aten, decomposes
 
 
 @acc_op(
@@ -18,3 +22,42 @@ def matmul(*, input: Tensor, other: Tensor) -> Tensor:
 @acc_op(aten.linear)
 def linear(*, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return F.linear(input, weight, bias)
+
+
+@acc_op()
+def einsum(*, equation: str, operands: Sequence[Tensor]) -> Tensor:
+    result: Tensor = aten.einsum(equation, list(operands))
+    return result
+
+
+@decomposes(aten.einsum)
+def _einsum(equation: str, tensors: Sequence[Tensor], *, path: Sequence[int] | None) -> Tensor:
+    return einsum(equation=equation, operands=tensors)
+
+
+@decomposes(aten.addmm.default, aten.baddbmm.default, aten.addmv.default)
+def _add_product(input: Tensor, left: Tensor, right: Tensor, *, beta: Any, alpha: Any) -> Tensor:
+    product = left @ right
+    product = product if alpha == 1 else (product * alpha).to(product.dtype)
+    if beta == 0:  # Even a NaN in `input` is then left out.
+        return product
+    return product + (input if beta == 1 else (input * beta).to(product.dtype))
+
+
+@decomposes(aten.addbmm.default)
+def _add_sum_of_products(input: Tensor, left: Tensor, right: Tensor, **factors: Any) -> Tensor:
+    return _add_product(input, left.transpose(0, 1).flatten(1), right.flatten(0, 1), **factors)
+
+
+@decomposes(aten.bilinear)
+def _bilinear(left: Tensor, right: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    product = einsum(equation="...i,oij,...j->...o", operands=[left, weight, right])
+    return product if bias is None else product + bias
+
+
+@decomposes(aten._trilinear)
+def _trilinear(a: Tensor, b: Tensor, c: Tensor, *axes: Any) -> Tensor:
+    *added, summed, _ = axes
+    rank = a.ndim + len(added[0])
+    terms = ["".join(ascii_lowercase[axis] for axis in range(rank) if axis not in gone) for gone in (*added, summed)]
+    return einsum(equation=f"{','.join(terms[:3])}->{terms[3]}", operands=[a, b, c])

@@ -1,27 +1,99 @@
-"""Pooling."""
+"""Pooling. An index counts the items of one channel's image, in row-major order."""
 
 from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
 
-from fx2trt.tracer.registry import acc_op, aten
+from fx2trt.tracer.registry import Function, acc_op, aten, decomposes
 
 
-@acc_op(aten.max_pool2d)
-def max_pool2d(
-    *,
-    input: Tensor,
-    kernel_size: Any,
-    stride: Any = None,
-    padding: Any = 0,
-    dilation: Any = 1,
-    ceil_mode: bool = False,
-    return_indices: Any = False,
-) -> Any:
-    return F.max_pool2d(input, kernel_size, stride, padding, dilation, ceil_mode, return_indices)
+def _named(body: Function, name: str) -> Function:
+    body.__name__ = body.__qualname__ = name
+    return body
 
 
-@acc_op(aten.adaptive_avg_pool2d, aten._adaptive_avg_pool2d)
-def adaptive_avg_pool2d(*, input: Tensor, output_size: Any) -> Tensor:
-    return F.adaptive_avg_pool2d(input, output_size)
+def _picked_from_images(spatial: int) -> Function:
+    return lambda indices, *, input, **_: input.flatten(-spatial).gather(-1, indices.flatten(-spatial))
+
+
+def _max_pool(spatial: int) -> Function:
+    name = f"max_pool{spatial}d"
+
+    def body(
+        *,
+        input: Tensor,
+        kernel_size: Any,
+        stride: Any = None,
+        padding: Any = 0,
+        dilation: Any = 1,
+        ceil_mode: bool = False,
+        return_indices: bool = False,
+    ) -> Any:
+        if spatial == 1 and not isinstance(input.shape[-1], int):  # Torch's 1-D kernel would fix the length.
+            settings = [(1, kernel_size), (1, stride or kernel_size), (0, padding), (1, dilation)]
+            pairs = [(first, own if isinstance(own, int) else own[0]) for first, own in settings]
+            pooled = [part.squeeze(-2) for part in aten.max_pool2d_with_indices(input.unsqueeze(-2), *pairs, ceil_mode)]
+            return tuple(pooled) if return_indices else pooled[0]
+        return getattr(F, name)(input, kernel_size, stride, padding, dilation, ceil_mode, return_indices)
+
+    op = acc_op(getattr(aten, name), picks=_picked_from_images(spatial))(_named(body, name))
+
+    @decomposes(getattr(aten, f"{name}_with_indices"))
+    def with_indices(input: Tensor, *settings: Any) -> Any:
+        names = ("kernel_size", "stride", "padding", "dilation", "ceil_mode")
+        keywords = dict(zip(names, settings, strict=True))
+        # Core ATen has only this form. Where the indices go unused, the pooling layer is all that stays.
+        return op(input=input, **keywords), op(input=input, **keywords, return_indices=True)[1]
+
+    return op
+
+
+def _avg_pool(spatial: int) -> Function:
+    name = f"avg_pool{spatial}d"
+
+    def body(
+        *,
+        input: Tensor,
+        kernel_size: Any,
+        stride: Any = None,
+        padding: Any = 0,
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
+        divisor_override: int | None = None,
+    ) -> Any:
+        divisor = () if divisor_override is None else (divisor_override,)
+        return getattr(F, name)(input, kernel_size, stride or (), padding, ceil_mode, count_include_pad, *divisor)
+
+    return acc_op(getattr(aten, name))(_named(body, name))
+
+
+def _adaptive_avg_pool(spatial: int) -> Function:
+    name = f"adaptive_avg_pool{spatial}d"
+
+    def body(*, input: Tensor, output_size: Any) -> Any:
+        return getattr(F, name)(input, output_size)
+
+    spellings = [getattr(aten, spelling) for spelling in (name, f"_{name}") if hasattr(aten, spelling)]
+    return acc_op(*spellings)(_named(body, name))
+
+
+def _adaptive_max_pool(spatial: int) -> Function:
+    name = f"adaptive_max_pool{spatial}d"
+
+    def body(*, input: Tensor, output_size: Any, return_indices: bool = False) -> Any:
+        return getattr(F, name)(input, output_size, return_indices)
+
+    op = acc_op(picks=_picked_from_images(spatial))(_named(body, name))
+
+    @decomposes(getattr(aten, name))
+    def with_indices(input: Tensor, size: Any) -> Any:
+        return op(input=input, output_size=size), op(input=input, output_size=size, return_indices=True)[1]
+
+    return op
+
+
+max_pool1d, max_pool2d, max_pool3d = map(_max_pool, (1, 2, 3))
+avg_pool1d, avg_pool2d, avg_pool3d = map(_avg_pool, (1, 2, 3))
+adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d = map(_adaptive_avg_pool, (1, 2, 3))
+adaptive_max_pool1d, adaptive_max_pool2d, adaptive_max_pool3d = map(_adaptive_max_pool, (1, 2, 3))

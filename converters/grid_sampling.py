@@ -1,0 +1,68 @@
+"""Sampling at the places of a grid."""
+
+import functools
+import itertools
+import operator
+from typing import Any
+
+import torch
+
+from fx2trt.backend import trt
+from fx2trt.converters.builder import Builder
+from fx2trt.converters.indexing import gather_items
+from fx2trt.converters.reductions import widened
+from fx2trt.converters.registry import FLOATS, tensorrt_converter
+from fx2trt.converters.value import Size, Value
+from fx2trt.tracer import acc_ops
+
+Unary = trt.UnaryOperation
+_MODES = {
+    "nearest": trt.InterpolationMode.NEAREST,
+    "bilinear": trt.InterpolationMode.LINEAR,
+    "bicubic": trt.InterpolationMode.CUBIC,
+}
+_PADDINGS = {"zeros": trt.SampleMode.FILL, "border": trt.SampleMode.CLAMP, "reflection": trt.SampleMode.REFLECT}
+
+
+@tensorrt_converter(acc_ops.grid_sample, dtypes=FLOATS)
+def grid_sample(net: Builder, *, input: Value, grid: Value, mode: str, padding_mode: str, align_corners: Any) -> Value:
+    if input.ndim == 5:  # Only TensorRT-RTX has the layer for volumes.
+        return _sample_volume(net, widened(input), widened(grid), mode, padding_mode, align_corners).to(input.dtype)
+    layer = net.layer(net.network.add_grid_sample(input.trt, grid.trt))
+    layer.interpolation_mode, layer.sample_mode = _MODES[mode], _PADDINGS[padding_mode]
+    layer.align_corners = bool(align_corners)
+    return net.output(layer)
+
+
+def _sample_volume(net: Builder, x: Value, grid: Value, mode: str, padding_mode: str, align_corners: bool) -> Value:
+    batch, channels, *sizes = x.shape
+    count = net.numel(grid.shape[1:4])
+    voxels, points = net.reshape(x, [batch, channels, net.numel(sizes)]), net.reshape(grid, [batch, 1, count, 3])
+    neighbours: list[list[tuple[Value, Any]]] = []  # For each axis, positions with their weights.
+    for axis, size in enumerate(sizes):
+        place = _in_pixels(net, net.take(points, 3, 2 - axis), size, padding_mode, align_corners)
+        if mode == "nearest":
+            neighbours.append([(net.unary(Unary.ROUND, place), 1)])
+        else:
+            below = net.unary(Unary.FLOOR, place)
+            neighbours.append([(below, below + 1 - place), (below + 1, place - below)])
+
+    terms = []
+    for corner in itertools.product(*neighbours):
+        index: Any = 0
+        is_inside: Any = True
+        for (position, _), size in zip(corner, sizes, strict=True):
+            is_inside = (position > -1) & (position < size) & is_inside
+            index = index * size + net.where(is_inside, position, 0).to(torch.int64)
+        items = gather_items(net, voxels, 2, net.expand(index, [batch, channels, count]))
+        terms.append(net.where(is_inside, items * functools.reduce(operator.mul, (w for _, w in corner)), 0))
+    return net.reshape(functools.reduce(operator.add, terms), [batch, channels, *grid.shape[1:4]])
+
+
+def _in_pixels(net: Builder, coordinate: Value, size: Size, padding_mode: str, align_corners: bool) -> Value:
+    """A coordinate that spans -1 to 1, as a position along an axis of `size`."""
+    place = (coordinate + 1) / 2 * (size - 1) if align_corners else ((coordinate + 1) * size - 1) / 2
+    if padding_mode == "reflection":
+        edge, span = (0, net.maximum(size - 1, 1)) if align_corners else (-0.5, size)
+        place = span - net.unary(Unary.ABS, (place - edge) % (2 * span) - span) + edge
+    return place if padding_mode == "zeros" else net.minimum(net.maximum(place, 0), size - 1)

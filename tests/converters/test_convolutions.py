@@ -1,0 +1,52 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from fx2trt import trt
+from fx2trt.testing import assert_converts, assert_refuses, dynamic
+from fx2trt.tracer import acc_ops
+from tests.converters.layers import layers_of
+from tests.hard_cases import trained
+
+BATCH, SIDE = (1, 2, 3), (5, 6, 9)
+
+LAYERS = {
+    "1d": (lambda: nn.Conv1d(4, 6, 3, stride=2, padding=1, groups=2), acc_ops.conv1d),
+    "2d same": (lambda: nn.Conv2d(4, 2, (2, 3), padding="same", dilation=(3, 1), bias=False), acc_ops.conv2d),
+    "3d": (lambda: nn.Conv3d(4, 2, (1, 2, 3), stride=(1, 2, 1), padding=(2, 0, 1)), acc_ops.conv3d),
+    "transposed 1d": (lambda: nn.ConvTranspose1d(4, 6, 4, stride=2, padding=1, groups=2), acc_ops.conv_transpose1d),
+    "output padding": (lambda: nn.ConvTranspose2d(4, 2, 3, 2, 1, output_padding=(1, 0)), acc_ops.conv_transpose2d),
+    "output padding beyond": (lambda: nn.ConvTranspose2d(4, 2, 2, 3, (0, 1), (2, 2)), acc_ops.conv_transpose2d),
+    "stride with dilation": (lambda: nn.ConvTranspose2d(4, 2, 3, 2, dilation=(2, 3)), acc_ops.conv_transpose2d),
+    "transposed 3d": (lambda: nn.ConvTranspose3d(4, 2, 2, dilation=2, output_padding=1), acc_ops.conv_transpose3d),
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_layers(name):
+    make, op = LAYERS[name]
+    layer = make()
+    assert_converts(layer, dynamic(BATCH, 4, *[SIDE] * len(layer.kernel_size)), ops={op})
+
+
+@pytest.mark.parametrize("function", [F.conv2d, F.conv_transpose2d])
+def test_a_kernel_computed_at_run_time_on_an_unbatched_image(function):
+    settings = {"stride": 2, "dilation": 2}
+    assert_converts(function, torch.randn(2, 7, 8), torch.randn(2, 2, 3, 2), torch.randn(2), kwargs=settings)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_types(dtype):
+    model = nn.Sequential(nn.Conv2d(2, 4, 3), nn.ConvTranspose2d(4, 2, 2, 2)).to(dtype)
+    assert_converts(model, torch.randn(1, 2, 6, 6, dtype=dtype))
+
+
+def test_batch_norm_folds_into_a_grouped_transposed_convolution(networks):
+    model = nn.Sequential(nn.ConvTranspose2d(4, 6, 3, 2, groups=2), trained(nn.BatchNorm2d(6))).eval()
+    assert_converts(model, torch.randn(2, 4, 3, 3))
+    assert not layers_of(networks[0], trt.LayerType.ELEMENTWISE)
+
+
+def test_a_kernel_of_dynamic_shape_is_refused():
+    assert_refuses(F.conv1d, torch.randn(1, 2, 9), dynamic(3, 2, (2, 3, 4)), match="static shape")
