@@ -33,7 +33,7 @@ def scaled_dot_product_attention(
     if scale is None:
         width = query.shape[-1]
         scale = max(width, 1) ** -0.5 if isinstance(width, int) else 1 / net.unary(trt.UnaryOperation.SQRT, width * 1.0)
-    query, key, value = (net.tensor(part, rank=max(rank, 4)) for part in (query * scale, key, value))
+    query, key, value = (net.tensor(part, rank=max(rank, 4)) for part in (query, key, value))
     mask = None if attn_mask is None else net.tensor(attn_mask, rank=query.ndim)
     if mask is not None and mask.dtype != torch.bool:
         mask = mask.to(query.dtype)
@@ -42,9 +42,9 @@ def scaled_dot_product_attention(
     if is_causal and (mask is not None or not uses_layer):  # The layer would drop a mask beside its own.
         mask, is_causal = _with_causal_mask(net, mask, query, key), False
     if uses_layer:
-        result = _layer(net, query, key, value, mask, is_causal)
+        result = _layer(net, _scaled(net, query, scale), key, value, mask, is_causal)
     else:
-        result = _by_products(net, query, key, value, mask, enable_gqa)
+        result = _by_products(net, query * scale, key, value, mask, enable_gqa)
     if attn_mask is not None and mask is not None:
         result = net.where(_sees_anything(net, mask), result, 0)
     return net.squeeze(result, *range(result.ndim - rank))
@@ -54,8 +54,22 @@ def _fits_layer(query: Value, key: Value, value: Value) -> bool:
     """It takes four axes, keys shaped like values, static heads, and does not broadcast the batch."""
     if query.ndim != 4 or key.dims != value.dims or 0 in (*query.dims, *key.dims):
         return False
+    if query.is_scaled or key.is_scaled or query.dims[3] == 1:  # See `_scaled`.
+        return False
     heads, key_heads = query.dims[1], key.dims[1]
     return -1 not in (heads, key_heads, query.dims[3]) and heads % key_heads == 0 and query.dims[0] == key.dims[0]
+
+
+def _scaled(net: Builder, query: Value, scale: Operand) -> Value:
+    """The builder folds a single factor into the layer, and crashes if that product has a second reader.
+
+    It makes one product of two equal ones, as when a query attends twice. A vector of factors it leaves alone.
+    """
+    if isinstance(scale, Value):
+        return query * scale
+    factors = torch.full(query.dims[3:], scale)
+    is_exact = torch.equal(factors.to(query.dtype).float(), factors)
+    return (query * net.constant(factors.to(query.dtype) if is_exact else factors)).to(query.dtype)
 
 
 def _layer(net: Builder, query: Value, key: Value, value: Value, mask: Value | None, is_causal: bool) -> Value:

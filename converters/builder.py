@@ -164,6 +164,7 @@ class Builder:
             working = torch.float32  # As in torch, where half(1e-3) * 1e5 is not infinite.
         left, right = self.aligned(a, b, dtype=working)
         result = self.output(self.network.add_elementwise(left.trt, right.trt, op))
+        result.is_scaled = op in (Op.PROD, Op.DIV) and any(set(x.dims) <= {1} for x in (left, right))
         result = result if op in _COMPARISONS else result.to(dtype)
         return result.as_number() if is_number(a) and is_number(b) else result
 

@@ -43,6 +43,8 @@ class Value:
         """Whether eager has a Python number here, such as a size. Those promote more weakly than tensors."""
         self.transpose_of: Value | None = None
         """The Value whose last two axes this one swaps. A matrix product reads that one instead."""
+        self.is_scaled = False
+        """Whether it is a product or a quotient with a single number."""
 
     @cached_property
     def trt(self) -> Any:

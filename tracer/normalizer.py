@@ -169,7 +169,7 @@ class _Replay:
             warnings.warn(message, Fx2TrtWarning, stacklevel=1)
         elif schema_of(op).is_mutable:
             raise NeedsFunctionalization(f"{op} writes to its arguments")
-        elif not name.startswith(_WITHOUT_MEANING):
+        elif not (name.startswith(_WITHOUT_MEANING) or (op.namespace == "aten" and schema_of(op).returns)):
             self._keep(op, args, kwargs, None).meta["has_effect"] = True
 
     def _keep(self, target: Any, args: Sequence[Any], kwargs: dict[str, Any], value: Any) -> fx.Node:

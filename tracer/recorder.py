@@ -166,7 +166,7 @@ class Recorder(TorchDispatchMode):
             rule, (positional, kwargs) = RULES[op], rule_arguments(op, args, kwargs)
             args = tuple(positional)
         elif decomposition := torch_decomposition(op):
-            rule = decomposition
+            rule, args = decomposition, tuple(list(arg) if isinstance(arg, list) else arg for arg in args)  # Mutable.
         else:
             raise NoRule(f"it needs {op}, which has no converter" if self._depth else "it has no converter")
         with self._listening():

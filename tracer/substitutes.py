@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 
 from fx2trt.tracer import acc_ops
-from fx2trt.tracer.decompositions import calculus, grids, statistics
+from fx2trt.tracer.decompositions import calculus, grids, losses, norms, statistics
 from fx2trt.tracer.decompositions.ranges import spaced
-from fx2trt.tracer.registry import Function
+from fx2trt.tracer.registry import Function, aten
 from fx2trt.tracer.torch_internals import expression_of
 
 Hide = Callable[[Function, dict[str, Any]], Any]
@@ -68,8 +68,13 @@ def _affine_grid(hide: Hide, theta: torch.Tensor, size: Any, align_corners: bool
     return grids.affine_grid(theta, size, align_corners) if is_dynamic else None
 
 
+def _cudnn_sampler(hide: Hide, input: torch.Tensor, grid: torch.Tensor) -> torch.Tensor:
+    """Torch has no shape rule for it."""
+    return F.grid_sample(input, grid, align_corners=True)
+
+
 def _written_out(function: Function) -> Function:
-    """For what torch computes in C++ that reads values, or sizes as plain ints."""
+    """For a function that is plain torch code."""
     return lambda hide, *args, out=None, **kwargs: function(*args, **kwargs) if out is None else None
 
 
@@ -77,6 +82,12 @@ SUBSTITUTES: dict[Any, Callable[..., Any]] = {
     F.softsign: _softsign,
     torch.linspace: _linspace,
     F.affine_grid: _affine_grid,
+    F.instance_norm: _written_out(norms.instance_norm),
+    F.nll_loss: _written_out(losses.nll_loss),
+    F.cross_entropy: _written_out(losses.cross_entropy),
+    **dict.fromkeys(
+        (torch.cudnn_grid_sampler, aten.cudnn_grid_sampler, aten.cudnn_grid_sampler.default), _cudnn_sampler
+    ),
     F.max_pool1d: _max_pool1d,
     torch.max_pool1d: _max_pool1d,
     F.avg_pool1d: _global_pool(F.adaptive_avg_pool1d, 1),

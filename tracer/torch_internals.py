@@ -48,9 +48,10 @@ def as_overloads(target: object) -> list[OpOverload]:
 
 def torch_decomposition(op: OpOverload) -> Callable[..., Any] | None:
     """Torch's own way of writing `op` in simpler ops, if it has one."""
-    if op in decomposition_table:
-        return decomposition_table[op]
-    return op.decompose if op._can_decompose() else None
+    listed = decomposition_table.get(op)
+    # These take the arguments of torch.nn.functional, and so misread ATen's: a reduction as `size_average`.
+    is_misfit = listed is None or listed.__module__ == "torch._refs.nn.functional"
+    return op.decompose if is_misfit and op._can_decompose() else listed
 
 
 def graph_being_traced() -> torch.fx.Graph | None:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from fx2trt.backend import has_gpu
 from fx2trt.converters.support import refusal
 from fx2trt.tracer import acc_utils
 from fx2trt.tracer.acc_module import AccModule
@@ -36,6 +37,8 @@ def fold_constants(module: AccModule) -> None:
             args, kwargs = with_values((node.args, node.kwargs), values.__getitem__)
             if not _blows_up(node, tensors_in((args, kwargs))):
                 assert callable(node.target)
+                if kwargs.get("device") and not has_gpu():  # The graph was traced on fake CUDA tensors.
+                    kwargs = {**kwargs, "device": None}
                 with torch.no_grad():
                     values[node] = node.target(*args, **kwargs)
 

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from fx2trt import trt
 from fx2trt.testing import assert_converts, assert_refuses, dynamic
 from fx2trt.tracer import acc_ops
+from tests.converters.layers import layers_of
 
 attend = F.scaled_dot_product_attention
 BATCH, QUERIES, KEYS = (1, 2, 3), (1, 3, 6), (1, 5, 7)
@@ -16,8 +17,7 @@ def operands(dtype=torch.float32, heads=2, key_heads=2):
 
 
 def has_attention_layer(network):
-    definition = network.definition
-    return any(definition.get_layer(i).type == trt.LayerType.ATTENTION_INPUT for i in range(definition.num_layers))
+    return bool(layers_of(network, trt.LayerType.ATTENTION_INPUT))
 
 
 @pytest.mark.parametrize("options", [{}, {"is_causal": True}, {"scale": 0.9}], ids=str)
@@ -63,6 +63,28 @@ def test_uses_the_attention_layer_and_does_without(networks):
     assert_converts(attend, *torch.randn(3, 1, 2, 3, 8))
     assert has_attention_layer(networks[0])
     assert not has_attention_layer(networks[-1])
+
+
+def test_all_four_dimensions_dynamic():
+    heads, width = (1, 2, 3), (1, 4, 8)
+    keys = dynamic(BATCH, heads, KEYS, width)
+    assert_converts(attend, dynamic(BATCH, heads, QUERIES, width), keys, keys, kwargs={"is_causal": True})
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda q, k, v: (attend(q, k, v), attend(q, v, k)),
+        lambda q, k, v: (attend(q, k, v), q * 0.25 + 1),
+        lambda q, k, v: (attend(q * 3, k, v, scale=1.0), q * 3 + 1),
+        lambda q, k, v: (attend(q, k / 3, v), k / 3),
+        lambda q, k, v: (attend(q, k * 0.3, v), k * 0.3),
+    ],
+    ids=["one query twice", "the same scale elsewhere", "a scaled query", "a scaled key", "an inexact factor"],
+)
+def test_scaled_operands_with_a_second_reader(function, dtype):
+    assert_converts(function, *torch.randn(3, 2, 2, 8, 16, dtype=dtype))
 
 
 def test_dropout_is_refused():

@@ -98,3 +98,7 @@ class TestTruncateDouble:
         x = torch.ones(3, dtype=torch.float64)
         lower_to_trt(as_module(lambda x: x.mul_(2) + 1), [x], truncate_double=True, device=engine_device)(x)
         assert x.tolist() == [2, 2, 2]
+
+
+def test_a_model_may_ask_torch_for_a_dtype():
+    assert_converts(lambda x: x.to(torch.promote_types(x.dtype, torch.result_type(x, 1.0))), torch.arange(3))

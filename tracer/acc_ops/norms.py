@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fx2trt.tracer.registry import NeedsFunctionalization, acc_op, aten, decomposes
+from fx2trt.tracer.registry import NeedsFunctionalization, NoRule, acc_op, aten, decomposes
 
 
 @acc_op()
@@ -106,7 +106,7 @@ def _instance_norm(
     if not use_input_stats:
         return _batch_norm(input, weight, bias, running_mean, running_var, False, momentum, eps)
     if running_mean is not None or running_var is not None:
-        raise NeedsFunctionalization("instance norm updates its running statistics")
+        raise NoRule("this form of instance norm would update its running statistics unseen")
     if isinstance(input.shape[1], int):
         return group_norm(input=input, num_groups=input.shape[1], weight=weight, bias=bias, eps=eps)
     result = layer_norm(input=input, normalized_shape=input.shape[2:], eps=eps).movedim(1, -1)

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from fx2trt.tracer.registry import acc_op, aten, decomposes
 
+_GRID_MODES = ("bilinear", "nearest", "bicubic")
+_GRID_PADDINGS = ("zeros", "border", "reflection")
 # By mode, antialiasing and number of spatial axes.
 _KERNELS = {
     **{("nearest", False, count): getattr(aten, f"upsample_nearest{count}d") for count in (1, 2, 3)},
@@ -81,16 +83,17 @@ def grid_sample(
     padding_mode: str = "zeros",
     align_corners: bool | None = None,
 ) -> Tensor:
-    return F.grid_sample(input, grid, mode, padding_mode, bool(align_corners))
+    # F.grid_sample may choose cuDNN's kernel, which fake tensors can't run.
+    kernel = torch.grid_sampler_2d if input.ndim == 4 else torch.grid_sampler_3d
+    return kernel(input, grid, _GRID_MODES.index(mode), _GRID_PADDINGS.index(padding_mode), bool(align_corners))
 
 
-@decomposes(aten.grid_sampler, aten.grid_sampler_2d, aten.grid_sampler_3d, aten.cudnn_grid_sampler)
-def _grid_sampler(input: Tensor, grid: Tensor, mode: int = 0, padding: int = 0, align_corners: bool = True) -> Tensor:
-    """The defaults are what cuDNN's sampler does."""
+@decomposes(aten.grid_sampler, aten.grid_sampler_2d, aten.grid_sampler_3d)
+def _grid_sampler(input: Tensor, grid: Tensor, mode: int, padding: int, align_corners: bool) -> Tensor:
     return grid_sample(
         input=input,
         grid=grid,
-        mode=("bilinear", "nearest", "bicubic")[mode],
-        padding_mode=("zeros", "border", "reflection")[padding],
+        mode=_GRID_MODES[mode],
+        padding_mode=_GRID_PADDINGS[padding],
         align_corners=align_corners,
     )

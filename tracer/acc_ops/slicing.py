@@ -32,6 +32,8 @@ def _open_ended(start: int | None, end: int | None) -> tuple[int | None, int | N
 
 @decomposes(aten.select.int, aten.select_copy.int)
 def _select(input: Tensor, dim: int, index: int) -> Any:
+    if example_of(index) is None:
+        return _from_data(input, dim, index, 1, 1).squeeze(dim)
     return getitem(input=input, idx=_along(input, dim, index))
 
 

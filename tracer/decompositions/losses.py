@@ -1,0 +1,27 @@
+"""Losses for each item. On dynamic shapes, torch's own shape rule misreads reduction="none" as a sum."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def nll_loss(
+    input: Tensor, target: Tensor, weight: Tensor | None = None, *, ignore_index: int, **options: Any
+) -> Tensor | None:
+    """F.nll_loss, or None where torch's own will do."""
+    if not _is_per_item(input, target, **options):
+        return None
+    is_ignored, smoothing = target == ignore_index, options.get("label_smoothing", 0)
+    losses = -input.movedim(1, -1) if weight is None else -input.movedim(1, -1) * weight
+    picked = losses.gather(-1, target.masked_fill(is_ignored, 0).unsqueeze(-1)).squeeze(-1)
+    return (torch.lerp(picked, losses.mean(-1), smoothing) if smoothing else picked).masked_fill(is_ignored, 0)
+
+
+def cross_entropy(input: Tensor, target: Tensor, **options: Any) -> Tensor | None:
+    return nll_loss(input.log_softmax(1), target, **options) if _is_per_item(input, target, **options) else None
+
+
+def _is_per_item(input: Tensor, target: Tensor, *, reduction: str, size_average: Any, reduce: Any, **_: Any) -> bool:
+    is_plain = reduction == "none" and size_average is None and reduce is None
+    return is_plain and input.ndim > 1 and target.dtype == torch.int64
