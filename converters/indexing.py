@@ -52,7 +52,7 @@ class Selection(NamedTuple):
     data: Value
     """The tensor with its indexed axes merged into `axis`."""
     axis: int
-    index: Value
+    positions: Value
     """Non-negative, and of the shape that the indices broadcast to."""
     order: list[int]
     """How the axes were permuted before they were merged."""
@@ -103,7 +103,7 @@ def _selects_by_mask(*, indices: Sequence[torch.Tensor | None], **_: Any) -> str
 @tensorrt_converter(acc_ops.index, unless=_selects_by_mask)
 def index(net: Builder, *, input: Value, indices: Sequence[Value | None]) -> Value:
     selection = select(net, input, indices)
-    return net.take(selection.data, selection.axis, selection.index)
+    return net.take(selection.data, selection.axis, selection.positions)
 
 
 @tensorrt_converter(acc_ops.as_strided)

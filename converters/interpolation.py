@@ -48,7 +48,7 @@ class Stretch(NamedTuple):
             return net.where(new > 1, (old - 1) / net.maximum(new - 1, 1), 0)
         return net.tensor(1 / self.factor) if self.factor else old / new
 
-    def index(self, net: Builder) -> Value:
+    def positions(self, net: Builder) -> Value:
         return net.iota(self.new).to(torch.float32)
 
 
@@ -79,7 +79,7 @@ def interpolate(
     x = input
     for stretch in reversed(stretches):
         if mode.startswith("nearest"):
-            places = (stretch.index(net) + (0.5 if mode == "nearest-exact" else 0)) * stretch.spacing(net, False)
+            places = (stretch.positions(net) + (0.5 if mode == "nearest-exact" else 0)) * stretch.spacing(net, False)
             x = net.take(x, stretch.axis, net.minimum(places.to(torch.int64), stretch.old - 1))
         else:
             x = (_antialiased if antialias else _sampled)(net, widened(x), stretch, mode, corners)
@@ -113,7 +113,7 @@ def _weights(net: Builder, offset: Value, mode: str, a: float) -> Value:
 
 
 def _sampled(net: Builder, x: Value, stretch: Stretch, mode: str, align_corners: bool) -> Value:
-    index, spacing = net.unsqueeze(stretch.index(net), 1), stretch.spacing(net, align_corners)
+    index, spacing = net.unsqueeze(stretch.positions(net), 1), stretch.spacing(net, align_corners)
     radius = _RADII.get(mode, 1)
     if radius == 1:  # Whatever the factor, the linear modes leave an axis alone whose size stays.
         spacing = net.tensor(net.where(net.equal(stretch.old, stretch.new), 1, spacing))
@@ -127,7 +127,7 @@ def _antialiased(net: Builder, x: Value, stretch: Stretch, mode: str, align_corn
     """The filter widens as the image shrinks, and its weights within the image are scaled to sum to 1."""
     spacing, radius = stretch.spacing(net, align_corners), _RADII.get(mode, 1)
     width = net.maximum(spacing, 1)
-    centres = (net.unsqueeze(stretch.index(net), 1) + 0.5) * spacing
+    centres = (net.unsqueeze(stretch.positions(net), 1) + 0.5) * spacing
     first = net.maximum((centres - width * radius + 0.5).to(torch.int64), 0)
     stop = net.minimum((centres + width * radius + 0.5).to(torch.int64), stretch.old)
     most_taps = 2 * radius * (stretch.old // net.maximum(stretch.new - int(align_corners), 1) + 1) + 1

@@ -30,9 +30,10 @@ class _Weights:
 def _by_layer(params: Sequence[Value], count: int, has_biases: bool) -> list[_Weights]:
     each = len(params) // count
     groups = [params[start : start + each] for start in range(0, len(params), each)]
+    biases = [(group[2], group[3]) if has_biases else (None, None) for group in groups]
     return [
-        _Weights(group[0], group[1], *(group[2:4] if has_biases else (None, None)), group[-1] if each % 2 else None)
-        for group in groups
+        _Weights(group[0], group[1], *pair, group[-1] if each % 2 else None)
+        for group, pair in zip(groups, biases, strict=True)
     ]
 
 

@@ -72,7 +72,7 @@ def _run(tensors: list[torch.Tensor], sizes: list[int], index: int) -> list[torc
     with _set(_interceptor, None), _set(acc_op_listener, None):
         args, kwargs = call.rebuild_arguments(tensors, sizes)
         results: list[Any] = []
-        with WriteWatcher() as watcher:
+        with WriteWatcher() as watcher:  # type: ignore[no-untyped-call]
             call.result = structure.flatten(call.function(*args, **kwargs), "result", results)
     if any(a.untyped_storage() is b.untyped_storage() for a in tensors for b in watcher.written):
         raise UnsupportedError(f"{call.name} writes to its argument, so it can't be kept as one node.")

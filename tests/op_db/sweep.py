@@ -5,6 +5,7 @@ import json
 import multiprocessing
 import os
 import re
+import signal
 import sys
 from multiprocessing.connection import wait
 from pathlib import Path
@@ -15,6 +16,8 @@ from fx2trt import interpreter
 from tests.op_db import report
 from tests.op_db.samples import DTYPES, MOST_SAMPLES, Outcome, lower_sample, operators, samples_of
 from tests.reference.modes import modes_of, proven_modes
+
+SECONDS_FOR_AN_OPERATOR = 600  # So that a builder that hangs is a fault, and the sweep goes on.
 
 
 def _insist_on_proven_modes():
@@ -30,6 +33,7 @@ def _insist_on_proven_modes():
 
 
 def _work(name, dtypes, count, pipe):
+    signal.alarm(SECONDS_FOR_AN_OPERATOR)
     pipe.send({dtype: [lower_sample(name, sample) for sample in samples_of(name, dtype, count)] for dtype in dtypes})
 
 

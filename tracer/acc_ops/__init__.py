@@ -14,7 +14,6 @@ from fx2trt.tracer.acc_ops.data_dependent import *
 from fx2trt.tracer.acc_ops.embeddings import *
 from fx2trt.tracer.acc_ops.indexing import *
 from fx2trt.tracer.acc_ops.layout import *
-from fx2trt.tracer.acc_ops.linear_algebra import *
 from fx2trt.tracer.acc_ops.logic import *
 from fx2trt.tracer.acc_ops.matrices import *
 from fx2trt.tracer.acc_ops.norms import *

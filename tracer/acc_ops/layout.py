@@ -85,7 +85,7 @@ def flip(*, input: Tensor, dims: Sequence[int]) -> Tensor:
 
 @acc_op(aten.roll)
 def roll(*, input: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Tensor:
-    return torch.roll(input, shifts, dims)
+    return torch.roll(input, shifts, tuple(dims))
 
 
 @acc_op(aten.contiguous)

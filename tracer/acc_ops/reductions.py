@@ -48,12 +48,12 @@ def logsumexp(*, input: Tensor, dim: Axes, keepdim: bool = False) -> Tensor:
 
 @acc_op(aten.any.default, aten.any.dim, aten.any.dims)
 def any(*, input: Tensor, dim: Axes = None, keepdim: bool = False) -> Tensor:
-    return torch.any(input, dim=dim, keepdim=keepdim)  # type: ignore[arg-type]
+    return torch.any(input, dim=dim, keepdim=keepdim)
 
 
 @acc_op(aten.all.default, aten.all.dim, aten.all.dims)
 def all(*, input: Tensor, dim: Axes = None, keepdim: bool = False) -> Tensor:
-    return torch.all(input, dim=dim, keepdim=keepdim)  # type: ignore[arg-type]
+    return torch.all(input, dim=dim, keepdim=keepdim)
 
 
 @acc_op(aten.amax.default)

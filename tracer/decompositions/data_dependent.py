@@ -37,7 +37,7 @@ def nonzero_static(input: Tensor, *, size: int, fill_value: int) -> Tensor:
     flat = seen.new_zeros(size + 1).index_add(0, seen, torch.ones_like(seen)).cumsum(0)[:size]
     coordinates, rest = [], flat
     for length in reversed(input.shape):
-        period = torch.sym_max(length, 1)
+        period: Any = torch.sym_max(length, 1)
         coordinates.append(rest % period)
         rest = rest // period
     return torch.where((flat < total).unsqueeze(1), torch.stack(coordinates[::-1], 1), fill_value)

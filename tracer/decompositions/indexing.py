@@ -84,7 +84,7 @@ def diagonal(input: Tensor, offset: int, dim1: int, dim2: int) -> Tensor:
 def diagonal_scatter(input: Tensor, src: Tensor, offset: int, dim1: int, dim2: int) -> Tensor:
     matrices = input.movedim((dim1, dim2), (-2, -1))
     height, width = matrices.shape[-2:]
-    top = torch.sym_min(max(-offset, 0), height)
+    top: Any = torch.sym_min(max(-offset, 0), height)
     by_row = acc_ops.pad(input=src.to(input.dtype), pad=[top, height - top - src.shape[-1]]).unsqueeze(-1)
     rows, columns = (torch.arange(size, device=input.device) for size in (height, width))
     return torch.where(columns == rows.unsqueeze(1) + offset, by_row, matrices).movedim((-2, -1), (dim1, dim2))

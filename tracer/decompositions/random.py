@@ -96,7 +96,7 @@ def _integers(low: Any, high: Any, size: Sequence[int], device: Device) -> Tenso
 
 @decomposes(aten.randint)
 def randint(*args: Any, dtype: torch.dtype | None, device: Device) -> Tensor:
-    low, high, size = (0, *args)[-3:]
+    low, high, size = args if len(args) == 3 else (0, *args)
     return _integers(low, high, size, device).to(dtype or torch.int64)
 
 

@@ -39,7 +39,7 @@ def closed_range(start: float, end: float, step: float = 1, *, dtype: torch.dtyp
     return torch.linspace(start, last, count, dtype=dtype, device=device)
 
 
-def spaced(start: Any, end: Any, steps: int, *, dtype: torch.dtype | None, device: Device) -> Tensor:
+def spaced(start: Any, end: Any, steps: Any, *, dtype: torch.dtype | None, device: Device) -> Tensor:
     """`torch.linspace` of floats, for bounds and a count that may be known only at run time."""
     start, end = (bound.float() if isinstance(bound, Tensor) else bound for bound in (start, end))
     device = device or next((bound.device for bound in (start, end) if isinstance(bound, Tensor)), None)

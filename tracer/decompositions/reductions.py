@@ -1,7 +1,6 @@
 """Reductions in terms of sums, products and extremes."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from fx2trt.tracer import acc_ops
 from fx2trt.tracer.acc_ops.reductions import reduced_axes
 from fx2trt.tracer.registry import NoRule, aten, decomposes, prims
 
-Dims = Sequence[int] | None
+Dims = list[int] | tuple[int, ...] | None
 Dtype = torch.dtype | None
 
 

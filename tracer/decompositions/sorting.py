@@ -54,7 +54,7 @@ def isin(elements: Any, candidates: Any, *, assume_unique: bool, invert: bool) -
     elements, candidates = elements.to(dtype), candidates.to(dtype).flatten()
     count = candidates.shape[0]
     if isinstance(count, int) and count <= _FEW:
-        found = (elements.unsqueeze(-1) == candidates).any(-1)
+        found: Tensor = (elements.unsqueeze(-1) == candidates).any(-1)
     else:
         ordered = candidates.sort().values
         # NaN would mislead the search. It sorts last, so infinity can stand in for it.

@@ -1,6 +1,7 @@
 """Ops that address a tensor's memory. A graph has no strides, so the traced ones are worked into it."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,7 +22,7 @@ def _memory_order(tensor: Tensor) -> list[int]:
     return order
 
 
-def _own_offset(tensor: Tensor, size: Sequence[int], stride: Sequence[int], storage_offset: int | None) -> int:
+def _own_offset(tensor: Tensor, size: Sequence[int], stride: Sequence[int], storage_offset: int | None) -> Any:
     """`storage_offset` counted from the first item of `tensor`."""
     offset = 0 if storage_offset is None else storage_offset - tensor.storage_offset()
     last = offset + sum((count - 1) * step for count, step in zip(size, stride, strict=True))
