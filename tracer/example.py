@@ -198,8 +198,15 @@ def borrowed(model: nn.Module) -> Iterator[None]:
         yield
     finally:
         for holder, content in zip(holders, saved, strict=True):
+            if _is_unchanged(holder, content):  # It may be frozen, as a configuration of diffusers is.
+                continue
             holder.clear()
             (holder.extend if isinstance(holder, list) else holder.update)(content)
+
+
+def _is_unchanged(holder: Any, content: Any) -> bool:
+    now, before = ([*part, *part.values()] if isinstance(part, dict) else part for part in (holder, content))
+    return len(now) == len(before) and all(a is b for a, b in zip(now, before, strict=True))
 
 
 def _copy_state(model: nn.Module, copy_parameters: bool) -> None:

@@ -117,7 +117,8 @@ def cov(
     deviations = rows - (rows * weights).sum(1, keepdim=True) / total
     freedom = total - (correction if aweights is None else correction * (weights * aweights).sum() / total)
     products = deviations @ (deviations * weights).T.conj()
-    result: Tensor = (products / freedom.clamp(min=0)).to(torch.result_type(input, 1.0))
+    dtype = torch.result_type(input, 1.0 if aweights is None else aweights)
+    result: Tensor = (products / freedom.clamp(min=0)).to(dtype)
     return result.squeeze()
 
 

@@ -1,0 +1,78 @@
+"""Models of torchvision and timm."""
+
+import timm
+import torch
+import torchvision
+from torch import nn
+from torchvision.models import densenet
+
+from tests.models.cases import Case, case, perturbed, without_repeats
+
+BOTH = "batch, resolution"
+
+TORCHVISION = """alexnet convnext_tiny densenet121 efficientnet_b0 efficientnet_v2_s googlenet inception_v3 maxvit_t
+mnasnet0_5 mobilenet_v2 mobilenet_v3_small regnet_y_400mf resnet18 resnext50_32x4d shufflenet_v2_x0_5 squeezenet1_1
+swin_t swin_v2_t vgg11 vit_b_32 wide_resnet50_2 deeplabv3_mobilenet_v3_large fcn_resnet50 lraspp_mobilenet_v3_large"""
+TIMM = """beit_base_patch16_224 cait_xxs24_224 coatnet_nano_rw_224 convmixer_768_32 convnextv2_atto cspdarknet53
+deit_tiny_distilled_patch16_224 dla34 dpn68 edgenext_xx_small efficientformer_l1 efficientvit_b0 eva02_tiny_patch14_224
+fastvit_t8 focalnet_tiny_srf ghostnet_050 levit_128s mixer_s32_224 mobilevit_xxs nf_regnet_b0 pit_ti_224 poolformer_s12
+pvt_v2_b0 repvgg_a0 res2net50_48w_2s resnest14d resnet50.a1_in1k tf_efficientnet_lite0 xception41 xcit_nano_12_p16_224"""
+
+# These have position tables or windows for one resolution, or choose their padding by it.
+FIXED_RESOLUTION = ("maxvit", "swin", "vit_", "beit", "cait", "coatnet", "deit", "efficientformer", "eva", "levit")
+FIXED_RESOLUTION += ("mixer", "pit_", "mobilevit")
+SMALLEST_SIDES = {"alexnet": 96, "inception_v3": 128, "googlenet": 96, "squeezenet1_1": 96}
+
+
+def image_case(name, model, full, pretrained=""):
+    is_fixed = name.startswith(FIXED_RESOLUTION)
+    side = 224 if full or is_fixed else SMALLEST_SIDES.get(name, 64)
+    if not pretrained:
+        perturbed(model if full else without_repeats(model), [torch.randn(4, 3, side, side)])
+    other = side if is_fixed else side + 32
+    calls = [(torch.randn(shape),) for shape in [(2, 3, side, side), (1, 3, side, other), (3, 3, other, side)]]
+    return Case(model.eval(), calls, "batch" if is_fixed else BOTH, pretrained)
+
+
+def register_torchvision(name):
+    @case(f"torchvision {name}")
+    def make(full):
+        options = {"weights_backbone": None} if name.startswith(("deeplab", "fcn", "lraspp")) else {}
+        if name in ("googlenet", "inception_v3"):
+            options = {"init_weights": False, "aux_logits": False}
+        if name == "densenet121" and not full:
+            return image_case(name, densenet.DenseNet(8, (2, 2, 2), 16), full)
+        model = torchvision.models.get_model(name, **options)
+        if name in ("alexnet", "vgg11") and not full:
+            model.classifier = nn.Linear(next(model.classifier.parameters()).shape[1], 10)
+        return image_case(name, model, full)
+
+
+def register_timm(name):
+    @case(f"timm {name}")
+    def make(full):
+        pretrained = f"timm/{name}" if full and "." in name else ""
+        return image_case(name, timm.create_model(name, pretrained=bool(pretrained)), full, pretrained)
+
+
+for each in TORCHVISION.split():
+    register_torchvision(each)
+
+
+@case("torchvision r3d_18")
+def r3d(full):
+    frames, side = (16, 112) if full else (16, 32)
+    model = perturbed(torchvision.models.video.r3d_18(), [torch.randn(2, 3, frames, side, side)])
+    shapes = [(2, 3, frames, side, side), (1, 3, frames + 8, side + 16, side)]
+    return Case(model, [(torch.randn(shape),) for shape in shapes], "batch, length, resolution")
+
+
+@case("torchvision raft_small")
+def raft(full):
+    model = perturbed(torchvision.models.optical_flow.raft_small())
+    shapes = [(2, 3, 128, 128), (1, 3, 128, 128), (3, 3, 128, 128)]
+    return Case(model, [(torch.randn(shape), torch.randn(shape), 12 if full else 1) for shape in shapes])
+
+
+for each in TIMM.split():
+    register_timm(each)
