@@ -47,7 +47,9 @@ def clip_calls(config):
 
 def whisper_calls(config):
     shape = config.num_mel_bins, 2 * config.max_source_positions
-    calls = [{"input_features": torch.randn(n, *shape), "decoder_input_ids": tokens(n, t)["input_ids"]} for n, t in SIZES]
+    calls = [
+        {"input_features": torch.randn(n, *shape), "decoder_input_ids": tokens(n, t)["input_ids"]} for n, t in SIZES
+    ]
     return calls, "batch, length"
 
 
@@ -96,9 +98,7 @@ register(
     images_of((2, 56, 70), (1, 42, 98), (3, 84, 112)),
     {**TINY, "image_size": 56, "patch_size": 14},
 )
-register(
-    "CLIP", "CLIPModel", "", clip_calls, {"text_config": TINY, "vision_config": {**TINY, "image_size": 64}}
-)
+register("CLIP", "CLIPModel", "", clip_calls, {"text_config": TINY, "vision_config": {**TINY, "image_size": 64}})
 register(
     "DETR",
     "DetrForObjectDetection",

@@ -17,7 +17,9 @@ from tests.models.cases import CASES, check
 
 PAGE = Path(__file__).parents[2] / "docs" / "models.md"
 MARK = "| Model | Engines |"
-HEAD = f"{MARK} Largest error | Lowering time | Weights | Checked with varying |\n| --- | --- | --- | --- | --- | --- |\n"
+HEAD = (
+    f"{MARK} Largest error | Lowering time | Weights | Checked with varying |\n| --- | --- | --- | --- | --- | --- |\n"
+)
 
 
 def row(name, full):

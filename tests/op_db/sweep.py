@@ -17,6 +17,7 @@ from tests.op_db import report
 from tests.op_db.samples import DTYPES, MOST_SAMPLES, Outcome, lower_sample, operators, samples_of
 from tests.reference.modes import modes_of, proven_modes
 
+OPERATORS_FOR_A_PROCESS = 20
 SECONDS_FOR_AN_OPERATOR = 600  # So that a builder that hangs is a fault, and the sweep goes on.
 
 
@@ -32,28 +33,36 @@ def _insist_on_proven_modes():
     interpreter.build_plan = watched
 
 
-def _work(name, dtypes, count, pipe):
-    signal.alarm(SECONDS_FOR_AN_OPERATOR)
-    pipe.send({dtype: [lower_sample(name, sample) for sample in samples_of(name, dtype, count)] for dtype in dtypes})
+def _work(names, dtypes, count, pipe):
+    for name in names:
+        signal.alarm(SECONDS_FOR_AN_OPERATOR)
+        pipe.send({dtype: [lower_sample(name, each) for each in samples_of(name, dtype, count)] for dtype in dtypes})
 
 
 def sweep(names, dtypes, count, jobs):
-    """Yields each operator's outcomes by dtype. Each has a process of its own, so a crash is its alone."""
-    context, waiting, running = multiprocessing.get_context("fork"), list(names), {}
+    """Yields each operator's outcomes by dtype. After a crash, a new process goes on with the next operator."""
+    context, running = multiprocessing.get_context("fork"), {}
+    waiting = [
+        names[start : start + OPERATORS_FOR_A_PROCESS] for start in range(0, len(names), OPERATORS_FOR_A_PROCESS)
+    ]
     while waiting or running:
         while waiting and len(running) < jobs:
             ours, theirs = context.Pipe(duplex=False)
-            name = waiting.pop(0)
-            running[ours] = name, context.Process(target=_work, args=(name, dtypes, count, theirs))
+            share = waiting.pop(0)
+            running[ours] = share, context.Process(target=_work, args=(share, dtypes, count, theirs))
             running[ours][1].start()
             theirs.close()
         for pipe in wait(running):
-            name, process = running.pop(pipe)
+            share, process = running[pipe]
+            name = share.pop(0)
             try:
                 outcomes = pipe.recv()
             except EOFError:
                 outcomes = {dtypes[0]: [Outcome("error", "the process died")]}
-            process.join()
+                waiting, share = [share, *waiting] if share else waiting, []
+            if not share:
+                del running[pipe]
+                process.join()
             yield name, outcomes
 
 
@@ -64,6 +73,7 @@ def main():
     parser.add_argument("--samples", type=int, default=MOST_SAMPLES, help="the most samples of each operator")
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     parser.add_argument("--json", type=Path, help="a file of outcomes to add to")
+    parser.add_argument("--resume", action="store_true", help="pass over the operators that the file has")
     parser.add_argument("--write", action="store_true", help="rewrite the docs' table and the list of refusals")
     options = parser.parse_args()
 
@@ -73,8 +83,9 @@ def main():
     lower_sample("add", samples_of("add", "float32")[0])  # So that no process repeats the first call's imports.
     names = [name for name in operators() if re.fullmatch(options.pattern, name)]
     results = json.loads(options.json.read_text()) if options.json and options.json.exists() else {}
+    pending = [name for name in names if not (options.resume and results.get(name, {}).keys() >= {*options.dtypes})]
     faults = 0
-    for name, by_dtype in sweep(names, options.dtypes, options.samples, options.jobs):
+    for name, by_dtype in sweep(pending, options.dtypes, options.samples, options.jobs):
         results.setdefault(name, {}).update(by_dtype)
         if options.json:
             options.json.write_text(json.dumps(results))
