@@ -14,6 +14,7 @@ from fx2trt.converters import Builder, calling, support
 from fx2trt.errors import BuildError, UnsupportedError
 from fx2trt.specs import InputTensorSpec
 from fx2trt.tracer.acc_module import AccModule
+from fx2trt.tracer.complex_numbers.parts import JOIN, PARTS
 from fx2trt.tracer.graphs import attribute_of, calls_in, inputs_of, name_of, outputs_of, with_values
 from fx2trt.tracer.origin import origin_of
 from fx2trt.trt_log import LOGGER, Capture
@@ -33,7 +34,10 @@ def require_support(module: AccModule) -> None:
     """Raises UnsupportedError, citing the model's lines, unless every node can be converted."""
     reasons = Counter[str]()
     first: dict[str, fx.Node] = {}
-    for node, reason in refusals(module).items():
+    refused = refusals(module)
+    # Complex tensors are joined and taken apart only around an op that is refused itself.
+    causes = {node: reason for node, reason in refused.items() if node.target not in (JOIN, *PARTS)}
+    for node, reason in (causes or refused).items():
         subject = f"The input {node.target}" if node.op == "placeholder" else name_of(node)
         text = f"{subject} can't be converted: {reason}."
         reasons[text] += 1
@@ -73,9 +77,10 @@ class Network:
         self.output_names: list[str] = []
         self._nodes: dict[str, fx.Node] = {}
 
-    def convert(self, module: AccModule, specs: Sequence[InputTensorSpec]) -> None:
-        """Adds the layers of `module`, whose flat inputs have the shapes of `specs`."""
+    def convert(self, module: AccModule, specs: Sequence[InputTensorSpec]) -> list[InputTensorSpec]:
+        """Adds the layers of `module`, whose flat inputs have `specs`, and returns the specs of the network's."""
         require_support(module)
+        specs = [_as_pairs(spec) if spec.dtype.is_complex else spec for spec in specs]
         values: dict[fx.Node, Any] = {}
         remaining_specs = iter(specs)
         for node in module.graph.nodes:
@@ -97,6 +102,7 @@ class Network:
             # For some mistakes TensorRT only logs an error, and goes on to build another network.
             if log.errors:
                 raise _failure(node, log.explanation())
+        return specs
 
     def _add_input(self, node: fx.Node, spec: InputTensorSpec) -> Any:
         self.input_names.append(str(node.target))
@@ -136,6 +142,11 @@ class Network:
         """The model's lines behind the layers that one of TensorRT's messages names."""
         nodes = [self._nodes[name] for name in re.findall(r"(\w+)#\d", message) if name in self._nodes]
         return "".join(list(dict.fromkeys(origin_of(node).cite() for node in nodes))[:_MOST_REFUSALS_SHOWN])
+
+
+def _as_pairs(spec: InputTensorSpec) -> InputTensorSpec:
+    ranges = [((*least, 2), (*best, 2), (*most, 2)) for least, best, most in spec.shape_ranges]
+    return spec._replace(shape=(*spec.shape, 2), dtype=spec.dtype.to_real(), shape_ranges=ranges)
 
 
 def _failure(node: fx.Node, reason: str) -> BuildError:

@@ -14,6 +14,11 @@ STAND_INS = {torch.float64: torch.float32, torch.int16: torch.int32}
 """What an engine takes and returns in place of the dtypes that TensorRT has no name for."""
 
 
+def as_pairs(tensor: torch.Tensor) -> torch.Tensor:
+    """A complex tensor as graphs and engines hold it, with a last axis for its two parts. Others stay."""
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
 @dataclass(frozen=True)
 class Parameters:
     """The arguments that a model was traced with."""
@@ -71,6 +76,9 @@ class Signature:
     cast_inputs: tuple[tuple[int, torch.dtype], ...] = ()
     """The position and the model's dtype of each flat input for which the graph takes a stand-in."""
     cast_outputs: tuple[tuple[int, torch.dtype], ...] = ()
+    complex_inputs: tuple[tuple[int, torch.dtype], ...] = ()
+    """Likewise for those that the graph takes `as_pairs`. A stand-in is then one for the dtype of the parts."""
+    complex_outputs: tuple[int, ...] = ()
 
     @property
     def input_paths(self) -> list[str]:
@@ -82,17 +90,28 @@ class Signature:
         results = [slot.path for slot in structure.slots(self.result)]
         return [*results, *(f"the new value of {inputs[index]}" for index in self.writes)]
 
+    def graph_inputs(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """What a graph or an engine takes for the flat `inputs`."""
+        inputs = list(inputs)
+        for index, dtype in self.complex_inputs:
+            inputs[index] = as_pairs(self._checked(inputs, index, dtype))
+        for index, dtype in self.cast_inputs:
+            inputs[index] = self._checked(inputs, index, dtype).to(STAND_INS[dtype])
+        return inputs
+
+    def _checked(self, inputs: Sequence[torch.Tensor], index: int, dtype: torch.dtype) -> torch.Tensor:
+        if inputs[index].dtype != dtype:
+            raise InputError(f"{self.input_paths[index]} is {inputs[index].dtype}, but must be {dtype}.")
+        return inputs[index]
+
     def call(self, graph: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """The flat outputs of a graph or an engine for flat inputs, all in the model's own dtypes."""
-        inputs = list(inputs)
-        for index, dtype in self.cast_inputs:
-            if inputs[index].dtype != dtype:
-                raise InputError(f"{self.input_paths[index]} is {inputs[index].dtype}, but must be {dtype}.")
-            inputs[index] = inputs[index].to(STAND_INS[dtype])
-        result = graph(*inputs)
+        result = graph(*self.graph_inputs(inputs))
         outputs = [result] if isinstance(result, torch.Tensor) else list(result)
         for index, dtype in self.cast_outputs:
             outputs[index] = outputs[index].to(dtype)
+        for index in self.complex_outputs:
+            outputs[index] = torch.view_as_complex(outputs[index].contiguous())
         return outputs
 
     def finish(self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> Any:

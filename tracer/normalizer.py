@@ -15,9 +15,10 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from fx2trt import structure
 from fx2trt.errors import Fx2TrtWarning, UnsupportedError
-from fx2trt.signature import Parameters, Signature
+from fx2trt.signature import Parameters, Signature, as_pairs
 from fx2trt.tracer import acc_ops
 from fx2trt.tracer.capture import MODEL_PREFIX, Captured
+from fx2trt.tracer.complex_numbers.parts import cancel_parts
 from fx2trt.tracer.data_flow import comes_from_data
 from fx2trt.tracer.graphs import attribute_of, inputs_of, with_values
 from fx2trt.tracer.interception import OPAQUE_OP, ORIGIN_KEY
@@ -85,28 +86,40 @@ class _Replay:
         state = [spec for spec in specs.input_specs if spec.target and spec.target in written]
         state_names = tuple(str(spec.target).removeprefix(MODEL_PREFIX) for spec in state)
 
-        for spec, name in zip(inputs + state, _identifiers([*parameters.paths, *state_names]), strict=True):
-            recorder.add_input(name, fakes[spec.arg.name])
-        for spec in specs.input_specs:
-            if spec.kind is not InputKind.USER_INPUT and spec not in state:
-                value = tensors.get(spec.target or "")
-                if not isinstance(value, torch.Tensor):
-                    raise UnsupportedError(f"The model uses {spec.target or 'an op with side effects'}, not a tensor.")
-                recorder.add_constant(str(spec.target).removeprefix(MODEL_PREFIX), value, fakes[spec.arg.name])
+        given = [fakes[spec.arg.name] for spec in inputs + state]
+        constants = [spec for spec in specs.input_specs if spec.kind is not InputKind.USER_INPUT and spec not in state]
+        for spec in constants:
+            if not isinstance(tensors.get(spec.target or ""), torch.Tensor):
+                raise UnsupportedError(f"The model uses {spec.target or 'an op with side effects'}, not a tensor.")
+        weights = {spec.target: as_pairs(tensors[str(spec.target)].detach()) for spec in constants}
 
         # In inference mode, composite ops such as linear reach the recorder undecomposed. Many ops find
         # symbolic shapes only through their Python kernels.
         with torch.inference_mode(), enable_python_dispatcher(), self._fake_mode:
+            recorder.add_inputs(_identifiers([*parameters.paths, *state_names]), given)
+            for spec in constants:
+                name = str(spec.target).removeprefix(MODEL_PREFIX)
+                recorder.add_constant(name, weights[spec.target], fakes[spec.arg.name])
             values = self._replay(program.graph, list(fakes.values()))
             positions = {spec.target or spec.arg.name: index for index, spec in enumerate(inputs + state)}
             paired = list(zip(specs.output_specs, values, strict=True))
             results = [value for spec, value in paired if spec.kind is OutputKind.USER_OUTPUT]
             writes = {positions[spec.target]: value for spec, value in paired if spec.target}
-            outputs = self._argument((*results, *writes.values()))
+            results += writes.values()
+            self._argument(results)
+            outputs = tuple(map(recorder.output, results))
         if not outputs:
             raise UnsupportedError("The model returns no tensor, so there is nothing to lower.")
         recorder.graph.output(outputs[0] if len(outputs) == 1 else outputs)
-        signature = Signature(parameters, self._captured.result, state_names, tuple(writes))
+        cancel_parts(recorder.graph)
+        signature = Signature(
+            parameters,
+            self._captured.result,
+            state_names,
+            tuple(writes),
+            complex_inputs=tuple((index, fake.dtype) for index, fake in enumerate(given) if fake.is_complex()),
+            complex_outputs=tuple(index for index, fake in enumerate(results) if fake.is_complex()),
+        )
         return Normalized(recorder, signature, [tensors[str(spec.target)].detach().clone() for spec in state])
 
     def _replay(self, graph: fx.Graph, inputs: Sequence[Any]) -> Any:

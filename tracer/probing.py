@@ -73,7 +73,7 @@ def _disagreement(example: Example, module: AccModule, shapes: Sequence[Sequence
     try:
         with torch.no_grad(), torch.random.fork_rng({tensor.device for tensor in tensors if tensor.is_cuda}):
             watcher = _SizeWatcher(module)
-            actual = tensors_in(watcher.run(*tensors, *module.state))
+            actual = module.signature.call(watcher.run, [*tensors, *module.state])
     except Exception:  # Whatever stops the graph here, the model itself got through.
         return "it computes something else"
     tolerance = TOLERANCES[lowest_precision(module.graph)]

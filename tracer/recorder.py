@@ -1,6 +1,7 @@
 """Turns calls of torch ops on fake tensors into a graph of acc_ops, by applying rules."""
 
 import contextlib
+import functools
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,9 +14,10 @@ from torch.fx.node import map_aggregate
 
 from fx2trt.structure import SYMBOLIC
 from fx2trt.tracer import acc_ops, acc_utils
+from fx2trt.tracer.complex_numbers.parts import COMPLEX_RULES, JOIN, PARTS, involves_complex
 from fx2trt.tracer.graphs import leaves, tensors_in
 from fx2trt.tracer.mappings import MAPPINGS, whole_targets
-from fx2trt.tracer.origin import Origin
+from fx2trt.tracer.origin import Origin, origin_of
 from fx2trt.tracer.registry import (
     ACC_OPS,
     RULES,
@@ -75,15 +77,30 @@ class Recorder(TorchDispatchMode):
 
     # Nodes
 
-    def add_input(self, name: str, tensor: torch.Tensor) -> fx.Node:
-        node = self._describe(self.graph.placeholder(name), tensor)
-        self._bind(tensor, node)
-        self._read_only.add(_memory(tensor))
-        return node
+    def add_inputs(self, names: Sequence[str], fakes: Sequence[torch.Tensor]) -> None:
+        for node, fake in zip([self.graph.placeholder(name) for name in names], fakes, strict=True):
+            self._add_source(node, fake)
 
     def add_constant(self, name: str, value: torch.Tensor, fake: torch.Tensor) -> None:
-        self._bind(fake, self._describe(self.graph.get_attr(self._store(name, value.detach())), fake))
+        """If `fake` is complex, `value` holds its pairs of parts."""
+        self._add_source(self.graph.get_attr(self._store(name, value)), fake)
+
+    def _add_source(self, node: fx.Node, fake: torch.Tensor) -> None:
+        """`node` gives `fake` or, if that is complex, its pairs of parts."""
+        given = fake.new_empty((*fake.shape, 2), dtype=fake.dtype.to_real()) if fake.is_complex() else fake
+        self._bind(given, self._describe(node, given))
+        if fake.is_complex():
+            self.call(aten.view_as_complex.default, (given,), {}, fake)
         self._read_only.add(_memory(fake))
+
+    def output(self, tensor: torch.Tensor) -> fx.Node:
+        """The node of `tensor` or, if that is complex, of its pairs of parts."""
+        node: fx.Node = self.argument(tensor)
+        if tensor.is_complex():
+            self.origin = origin_of(node)
+            with self._listening():
+                node = self.argument(torch.stack([tensor.real, tensor.imag], -1))
+        return node
 
     def add_call(self, op: Function, kwargs: dict[str, Any], value: Any) -> fx.Node:
         return self._describe(self.graph.call_function(op, (), kwargs), value)
@@ -152,18 +169,24 @@ class Recorder(TorchDispatchMode):
         """Records `op`, for which torch gave the fake result `expected`; raises NoRule if it can't."""
         if op in self._whole_ops and op not in MAPPINGS and not schema_of(op).is_mutable:
             self.keep(op, args, kwargs, expected)
+        elif op in PARTS and args[0].is_complex():
+            self.keep(op, args, kwargs, expected)
+        elif op is JOIN:
+            with self._listening():
+                args = torch.broadcast_tensors(*args)  # So that each can stand for a part of the result.
+            self.keep(op, args, kwargs, expected)
         elif schema_of(op).is_mutable:
             self._call_in_place(op, args, kwargs, expected)
         else:
-            self._adopt(expected, self._apply_rule(op, args, kwargs))
+            self._adopt(expected, self._apply_rule(op, args, kwargs, expected))
 
-    def _apply_rule(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _apply_rule(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], expected: Any) -> Any:
         if self._depth > _DEEPEST_RULE:
             raise NoRule(f"the rules for {op} go round in circles")
         if op in MAPPINGS:
             rule, args, kwargs = MAPPINGS[op].op, (), MAPPINGS[op].keywords(args, kwargs, None)
-        elif op in RULES:
-            rule, (positional, kwargs) = RULES[op], rule_arguments(op, args, kwargs)
+        elif own_rule := _complex_rule(op, (args, kwargs), expected) or RULES.get(op):
+            rule, (positional, kwargs) = own_rule, rule_arguments(op, args, kwargs)
             args = tuple(positional)
         elif decomposition := torch_decomposition(op):
             rule, args = decomposition, tuple(list(arg) if isinstance(arg, list) else arg for arg in args)  # Mutable.
@@ -239,7 +262,13 @@ class Recorder(TorchDispatchMode):
         with self._deaf():
             value = ACC_OPS[op].body(**kwargs)
             value = map_aggregate(value, self._unbound)
-            self.keep(op, (), kwargs, value)
+        if rule := _complex_rule(op, kwargs, value):
+            self._adopt(value, rule(**kwargs))
+        elif ACC_OPS[op].is_builtin and involves_complex(kwargs, value):
+            raise NoRule(f"acc_ops.{op.__name__} has no rule for complex numbers")
+        else:
+            with self._deaf():
+                self.keep(op, (), kwargs, value)
         return value
 
     def _unbound(self, leaf: Any) -> Any:
@@ -273,6 +302,12 @@ def needs_node(op: object, result: Any) -> bool:
         return True
     reads_data = op in (aten.item.default, aten._local_scalar_dense.default, aten.is_nonzero.default)
     return reads_data and any(isinstance(leaf, SYMBOLIC) for leaf in leaves(result))
+
+
+def _complex_rule(op: object, arguments: Any, result: Any) -> Function | None:
+    if op in COMPLEX_RULES and involves_complex(arguments, result):
+        return functools.partial(COMPLEX_RULES[op], tensors_in(result)[0].dtype)
+    return None
 
 
 def _memory(tensor: torch.Tensor) -> int:

@@ -2,13 +2,15 @@
 
 import threading
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 import sympy
 
 from fx2trt.errors import InputError, UnsupportedError
 from fx2trt.specs import InputTensorSpec, validate, validate_call
-from fx2trt.tracer import acc_ops, decompositions  # noqa: F401 - importing them registers the rules
+from fx2trt.structure import Constant, Container, Slot, Structure
+from fx2trt.tracer import acc_ops, complex_numbers, decompositions  # noqa: F401 - importing them registers the rules
 from fx2trt.tracer.acc_module import AccModule
 from fx2trt.tracer.capture import capture, program_inputs
 from fx2trt.tracer.example import Example
@@ -43,11 +45,14 @@ def trace_example(
         try:
             module, recorder, shape_env = _record(example, specs, leaf_modules)
         except UnsupportedError:
-            _run_eagerly(example, copy_parameters=True)  # If that fails too, its error is the clearer one.
+            if example.has_data:
+                example.run(example.tensors, copy_parameters=True)  # If that fails too, its error is the clearer one.
             raise
         # Export lets through dtypes and arguments that the real kernels reject.
-        _run_eagerly(example, copy_parameters=bool(module.signature.state))
         if example.has_data:
+            run = example.run(example.tensors, copy_parameters=bool(module.signature.state))
+            result = _with_numbers(module.signature.result, run.result)
+            module.meta["signature"] = replace(module.signature, result=result)
             guard_small_sizes(example, module)
         _add_checks(module, recorder, shape_env)
 
@@ -59,9 +64,13 @@ def trace_example(
     return module
 
 
-def _run_eagerly(example: Example, *, copy_parameters: bool) -> None:
-    if example.has_data:
-        example.run(example.tensors, copy_parameters=copy_parameters)
+def _with_numbers(traced: Structure, eager: Structure | None) -> Structure:
+    """Marks the results that are numbers in eager. What comes of a complex `item()` is traced as a tensor."""
+    if isinstance(traced, Container) and isinstance(eager, Container):
+        children = {key: _with_numbers(child, eager.children.get(key)) for key, child in traced.children.items()}
+        return replace(traced, children=children)
+    is_number = isinstance(eager, Constant) and isinstance(eager.value, int | float | complex)
+    return replace(traced, is_number=True) if is_number and isinstance(traced, Slot) else traced
 
 
 def _record(

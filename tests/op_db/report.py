@@ -26,6 +26,8 @@ sample, in each dtype, raises `UnsupportedError`. None is wrong, and none raises
 
 | | {dtypes} |
 | --- |{rules}
+| Operators that have samples | {tried} |
+| Operators that are right on the first | {right_first} |
 | Samples that are right | {right} |
 | Samples that are refused | {refused} |
 
@@ -36,10 +38,10 @@ Each cell below gives the samples that are right, of those tried. It is empty wh
 """
 
 
-def count_right(results):
-    """How many operators are right on their first float32 sample, and how many on all."""
-    floats = [[verdict for verdict, _ in by_dtype.get("float32", ())] for by_dtype in results.values()]
-    return sum(verdicts[:1] == ["right"] for verdicts in floats), sum(set(v) == {"right"} for v in floats)
+def count_right(results, dtype):
+    """How many operators have samples in `dtype`, how many are right on the first, and how many on all."""
+    tried = [[verdict for verdict, _ in by_dtype[dtype]] for by_dtype in results.values() if by_dtype.get(dtype)]
+    return len(tried), sum(each[0] == "right" for each in tried), sum(set(each) == {"right"} for each in tried)
 
 
 def refused_samples():
@@ -70,14 +72,16 @@ def write(results):
         counts = (sum(len(_indices(by_dtype[dtype], verdict)) for by_dtype in results.values()) for dtype in DTYPES)
         return " | ".join(f"{count:,}" for count in counts)
 
-    first, every = count_right(results)
+    tried, first, every = zip(*(count_right(results, dtype) for dtype in DTYPES), strict=True)
     head = _HEAD.format(
         most=MOST_SAMPLES,
         total=len(results),
         torch=torch.__version__.partition("+")[0],
         tensorrt=backend.describe(),
-        first=first,
-        every=every,
+        first=first[0],
+        every=every[0],
+        tried=" | ".join(map(str, tried)),
+        right_first=" | ".join(map(str, first)),
         dtypes=" | ".join(DTYPES),
         rules=" --- |" * len(DTYPES),
         right=totals("right"),

@@ -11,7 +11,7 @@ import torch
 from fx2trt import UnsupportedError
 from fx2trt.testing import assert_converts
 
-DTYPES = {"float32": torch.float32, "float16": torch.float16, "int64": torch.int64, "bool": torch.bool}
+DTYPES = {name: getattr(torch, name) for name in ("float32", "float16", "int64", "bool", "complex64")}
 MOST_SAMPLES = 10
 
 

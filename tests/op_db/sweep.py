@@ -96,8 +96,9 @@ def main():
                     print(f"{outcome.verdict} {name} {dtype} {which}: {outcome.reason[:400]}", flush=True)
                     faults += len(which) * (outcome.verdict != "refused")
 
-    first, every = report.count_right({name: results[name] for name in names})
-    print(f"{len(names)} operators; in float32 {first} are right on the first sample and {every} on all.")
+    for dtype in options.dtypes:
+        tried, first, every = report.count_right({name: results[name] for name in names}, dtype)
+        print(f"Of {tried} operators in {dtype}, {first} are right on the first sample and {every} on all.")
     print(f"{faults} samples are wrong, or raise another error than UnsupportedError.")
     if options.write and not faults:
         report.write(results)

@@ -26,7 +26,7 @@ def formula(*ops: TorchOp, operands: int = 1, first: int = 0) -> Callable[[Formu
             given = args[first : first + operands]
             dtype = torch.result_type(given[0], given[-1])
             if dtype.is_complex:
-                raise NoRule("TensorRT has no complex numbers")
+                raise NoRule("it has no rule for complex numbers")
             dtype = dtype if dtype.is_floating_point else torch.get_default_dtype()
             wide = torch.promote_types(dtype, torch.float32)
             device = next(x.device for x in args if isinstance(x, Tensor))

@@ -1,0 +1,81 @@
+"""Takes complex values apart, and declares the rules that compute with the parts."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, fx
+
+from fx2trt.tracer import acc_ops
+from fx2trt.tracer.graphs import leaves
+from fx2trt.tracer.registry import Function, aten
+from fx2trt.tracer.torch_internals import as_overloads, schema_of
+
+Rule = TypeVar("Rule", bound=Function)
+
+JOIN = aten.complex.default
+PARTS = (aten.real.default, aten.imag.default)
+
+COMPLEX_RULES: dict[Any, Function] = {}
+"""By acc_op or torch op, for calls that involve complex values. Each takes the result's dtype, then the arguments."""
+
+
+def involves_complex(*values: Any) -> bool:
+    """Whether there is a complex tensor or number among the nested `values`."""
+    return any(leaf.is_complex() if isinstance(leaf, Tensor) else isinstance(leaf, complex) for leaf in leaves(values))
+
+
+def register(rule: Function, *ops: Any) -> None:
+    for op in ops:
+        for key in [overload for overload in as_overloads(op) if not schema_of(overload).is_mutable] or [op]:
+            if key in COMPLEX_RULES:
+                raise ValueError(f"{key} has a rule for complex numbers already.")
+            COMPLEX_RULES[key] = rule
+
+
+def complex_rule(*ops: Any) -> Callable[[Rule], Rule]:
+    """Declares how `ops` are computed where they take or give complex values."""
+
+    def declare(function: Rule) -> Rule:
+        register(lambda result_dtype, /, *args, **kwargs: function(*args, **kwargs), *ops)
+        return function
+
+    return declare
+
+
+def complex_formula(*ops: Any) -> Callable[[Rule], Rule]:
+    """Declares a function of complex numbers. It gets each operand as a complex tensor of at least complex64."""
+
+    def declare(function: Rule) -> Rule:
+        def rule(result_dtype: torch.dtype, /, *args: Any, **kwargs: Any) -> Any:
+            return function(*promoted(*args, *kwargs.values())).to(result_dtype)
+
+        register(rule, *ops)
+        return function
+
+    return declare
+
+
+def promoted(*operands: Any) -> list[Tensor]:
+    """One or two tensors or numbers, as tensors of the complex type that torch computes them in."""
+    dtype = torch.promote_types(torch.result_type(operands[0], operands[-1]), torch.complex64)
+    device = next(x.device for x in operands if isinstance(x, Tensor))
+    return [x.to(dtype) if isinstance(x, Tensor) else torch.full((), x, dtype=dtype, device=device) for x in operands]
+
+
+def parts(value: Any, dtype: torch.dtype | None = None) -> tuple[Any, Any]:
+    """The real and the imaginary part of a number, or of a tensor after a cast to the complex `dtype`."""
+    if not isinstance(value, Tensor):
+        return (value.real, value.imag) if isinstance(value, complex) else (value, 0.0)
+    value = value.to(dtype or value.dtype)
+    return value.real, value.imag
+
+
+def cancel_parts(graph: fx.Graph) -> None:
+    """Lets whatever reads a part or the size of a joined tensor read from its sources."""
+    for joined in graph.find_nodes(op="call_function", target=JOIN):
+        for user in list(joined.users):
+            if user.target in PARTS:
+                user.replace_all_uses_with(joined.args[PARTS.index(user.target)])
+            elif user.target is acc_ops.size:
+                user.replace_input_with(joined, joined.args[0])
