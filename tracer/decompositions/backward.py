@@ -1,0 +1,74 @@
+"""Backward ops that models call themselves, where torch's own decompositions don't serve."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fx2trt.tracer.registry import aten, decomposes
+
+
+@decomposes(aten.masked_scatter_backward)
+def masked_scatter_backward(gradient: Tensor, mask: Tensor, sizes: Sequence[int]) -> Tensor:
+    gradient, mask = (each.flatten() for each in torch.broadcast_tensors(gradient, mask))
+    count = math.prod(sizes)
+    # The items that the mask leaves out go to a spare slot.
+    places = torch.where(mask, mask.cumsum(0) - 1, count).clamp(max=count)
+    return gradient.new_zeros(count + 1).index_copy(0, places, gradient)[:count].reshape(sizes)
+
+
+def _along(values: Tensor, axis: int) -> Tensor:
+    return values.reshape(*values.shape, *[1] * (-1 - axis))
+
+
+def _spread(shares: Tensor, axis: int, first: Tensor, last: Tensor, most: int) -> Tensor:
+    """For each item of a pooled axis, the sum of the `shares` of its windows: `first` to `last`, `most` at most."""
+    windows = first.unsqueeze(1) + torch.arange(most, device=first.device)
+    final = shares.shape[axis] - 1
+    covers = (windows >= 0) & (windows <= last.clamp(max=final).unsqueeze(1))
+    picked = shares.index_select(axis, windows.clamp(min=0).clamp(max=final).flatten()).unflatten(axis, windows.shape)
+    return torch.where(_along(covers, axis), picked, 0).sum(axis)
+
+
+def _register_average_pooling(op: Any, rank: int) -> None:
+    @decomposes(op)
+    def backward(
+        gradient: Tensor,
+        input: Tensor,
+        kernel_size: Sequence[int],
+        stride: Sequence[int],
+        padding: Sequence[int],
+        ceil_mode: bool,
+        count_include_pad: bool,
+        divisor_override: int | None,
+    ) -> Tensor:
+        result = gradient.to(torch.promote_types(gradient.dtype, torch.float32))
+        for axis in range(-rank, 0):
+            kernel, step, pad = (each[axis % len(each)] for each in (kernel_size, stride or kernel_size, padding))
+            size, margin = input.shape[axis], pad if count_include_pad else 0
+            if divisor_override is None:
+                starts = torch.arange(gradient.shape[axis], device=input.device) * step - pad
+                result = result / _along((starts + kernel).clamp(max=size + margin) - starts.clamp(min=-margin), axis)
+            items = torch.arange(size, device=input.device) + pad
+            result = _spread(result, axis, (items - kernel) // step + 1, items // step, -(-kernel // step))
+        return (result if divisor_override is None else result / divisor_override).to(gradient.dtype)
+
+
+def _register_adaptive_pooling(op: Any, rank: int) -> None:
+    @decomposes(op)
+    def backward(gradient: Tensor, input: Tensor) -> Tensor:
+        result = gradient.to(torch.promote_types(gradient.dtype, torch.float32))
+        for axis in range(-rank, 0):
+            size, count = input.shape[axis], gradient.shape[axis]
+            windows, items = (torch.arange(length, device=input.device) for length in (count, size))
+            result = result / _along(((windows + 1) * size - 1) // count + 1 - windows * size // count, axis)
+            result = _spread(result, axis, items * count // size, ((items + 1) * count - 1) // size, count // size + 2)
+        return result.to(gradient.dtype)
+
+
+_register_average_pooling(aten.avg_pool2d_backward, 2)
+_register_average_pooling(aten.avg_pool3d_backward, 3)
+_register_adaptive_pooling(aten._adaptive_avg_pool2d_backward, 2)
+_register_adaptive_pooling(aten._adaptive_avg_pool3d_backward, 3)
