@@ -43,7 +43,7 @@ def test_casts_and_fills():
 def test_random_values_have_torchs_distributions():
     def model(z):
         fills = z.clone().normal_(2, 3), z.clone().uniform_(1, 4), torch.normal(2, 3, z.shape, dtype=z.dtype)
-        return torch.randn_like(z), torch.rand_like(z), torch.normal(z, 2.0), *fills
+        return torch.randn_like(z), torch.rand_like(z), torch.normal(z, 2 * z.real), *fills
 
     z = torch.full([20_000], 1 - 1j)
     for ours, theirs in zip(lower_to_trt(as_module(model), [z])(z), model(z), strict=True):

@@ -18,12 +18,12 @@ MODERATE = plane(0, 1e-20, 1e-6, 1e-3, 0.3, 0.99, 1, 1.01, 2, 7.5)
 WIDE = plane(0, 1e-30, 1e-6, 0.3, 1, 2, 50, 1e6, 1e20, 1e38)
 
 
-def assert_each_close(functions, *inputs, tolerance=2e-6):
+def assert_each_close(functions, *inputs, tolerance=2e-6, floor=1e-37):
     """Each value is measured against its own magnitude, with eager in float64 for the truth."""
     lowered = lower_to_trt(as_module(lambda *zs: [f(*zs) for f in functions]), inputs, verify=False, tf32=False)
     for function, actual in zip(functions, lowered(*inputs), strict=True):
         expected = function(*(z.cdouble() for z in inputs)).to(actual.dtype)
-        is_close = (actual - expected).cdouble().abs() <= tolerance * expected.cdouble().abs() + 1e-37
+        is_close = (actual - expected).cdouble().abs() <= tolerance * expected.cdouble().abs() + floor
         is_right = torch.where(expected.isfinite(), is_close, ~actual.isfinite())
         wrong = [[each[~is_right][:3].tolist() for each in torch.broadcast_tensors(*inputs, actual, expected)]]
         assert is_right.all(), (function, wrong)
@@ -39,7 +39,8 @@ def test_roots_and_logarithms():
 
 @pytest.mark.parametrize("names", ["asin acos atan", "asinh acosh atanh"])
 def test_branch_cuts_of_the_inverse_functions(names):
-    assert_each_close([getattr(torch, name) for name in names.split()], torch.cat([MODERATE, WIDE]))
+    # Eager takes acos from pi / 2, so even in float64 its tiny results are off.
+    assert_each_close([getattr(torch, name) for name in names.split()], torch.cat([MODERATE, WIDE]), floor=1e-15)
 
 
 def test_small_arguments():

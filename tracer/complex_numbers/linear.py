@@ -1,5 +1,7 @@
 """Ops that treat the two parts alike, and products."""
 
+import itertools
+import operator
 from typing import Any
 
 import torch
@@ -49,7 +51,8 @@ for _op in (
     *(acc_ops.index_copy, acc_ops.index_fill, acc_ops.index_add, acc_ops.index_reduce),
     *(acc_ops.full, acc_ops.empty, acc_ops.new_empty, acc_ops.rand),
     *(acc_ops.add, acc_ops.sub, acc_ops.neg, acc_ops.sum, acc_ops.mean, acc_ops.cumsum),
-    acc_ops.adaptive_avg_pool2d,
+    *(acc_ops.avg_pool1d, acc_ops.avg_pool2d, acc_ops.avg_pool3d),
+    *(acc_ops.adaptive_avg_pool1d, acc_ops.adaptive_avg_pool2d, acc_ops.adaptive_avg_pool3d),
 ):
     _register_linear(_op)
 _register_linear(acc_ops.embedding, data=("weight",))
@@ -71,5 +74,23 @@ def _register_product(op: Function, factor: str) -> None:
 
 for _op in (acc_ops.mul, acc_ops.matmul):
     _register_product(_op, "other")
-for _op in (acc_ops.linear, acc_ops.conv1d, acc_ops.conv2d, acc_ops.conv3d):
+for _op in (
+    *(acc_ops.linear, acc_ops.conv1d, acc_ops.conv2d, acc_ops.conv3d),
+    *(acc_ops.conv_transpose1d, acc_ops.conv_transpose2d, acc_ops.conv_transpose3d),
+):
     _register_product(_op, "weight")
+
+
+def _einsum(dtype: torch.dtype, /, *, equation: str, operands: list[Tensor]) -> Tensor:
+    """One term for each way to take a part of every operand. Each imaginary part turns its term by i."""
+    pairs = [parts(operand, dtype) for operand in operands]
+    totals: dict[int, Tensor] = {}
+    for choice in itertools.product(range(2), repeat=len(pairs)):
+        term = acc_ops.einsum(equation=equation, operands=list(map(operator.getitem, pairs, choice)))
+        is_negative, which = divmod(sum(choice) % 4, 2)
+        combine = torch.sub if is_negative else torch.add
+        totals[which] = combine(totals[which], term) if which in totals else term
+    return torch.complex(totals[0], totals[1])
+
+
+register(_einsum, acc_ops.einsum)

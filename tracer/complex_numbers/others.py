@@ -9,7 +9,7 @@ from torch import Tensor
 from fx2trt.tracer import acc_ops
 from fx2trt.tracer.complex_numbers.parts import complex_formula, complex_rule, parts, promoted, register
 from fx2trt.tracer.registry import Function, NoRule, aten, decomposes, prims
-from fx2trt.tracer.substitutes import SUBSTITUTES
+from fx2trt.tracer.substitutes import SUBSTITUTES, Hide
 
 Dtype = torch.dtype | None
 _SECTORS = 1024
@@ -78,8 +78,18 @@ def _cast(dtype: torch.dtype, /, *, input: Tensor, acc_out_ty: Any, device: torc
 
 register(_cast, acc_ops.to_dtype)
 
-# Torch has no symbolic complex number, so a tensor without axes stands for one.
-SUBSTITUTES[Tensor.item] = lambda hide, input: input.reshape(()).clone() if input.is_complex() else None
+
+def _item(hide: Hide, input: Tensor) -> Tensor | None:
+    """Torch has no symbolic complex number, so a tensor without axes stands for one."""
+    return input.reshape(()).clone() if input.is_complex() else None
+
+
+def _allclose(hide: Hide, *args: Any, **kwargs: Any) -> Any:
+    """Export gives up on the op, and not on its steps."""
+    return torch.isclose(*args, **kwargs).all().item()
+
+
+SUBSTITUTES.update({Tensor.item: _item, torch.allclose: _allclose, Tensor.allclose: _allclose})
 
 
 @complex_rule(acc_ops.new_ones)

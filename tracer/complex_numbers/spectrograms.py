@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fx2trt.tracer.registry import aten, decomposes
+from fx2trt.tracer.substitutes import SUBSTITUTES
 
 
 def _centred(window: Tensor | None, length: int | None, n_fft: int, like: Tensor) -> Tensor:
@@ -51,14 +52,14 @@ def _overlapped(frames: Tensor, hop: int) -> Tensor:
 def istft(
     input: Tensor,
     n_fft: int,
-    hop_length: int | None,
-    win_length: int | None,
-    window: Tensor | None,
-    center: bool,
-    normalized: bool,
-    onesided: bool | None,
-    length: int | None,
-    return_complex: bool,
+    hop_length: int | None = None,
+    win_length: int | None = None,
+    window: Tensor | None = None,
+    center: bool = True,
+    normalized: bool = False,
+    onesided: bool | None = None,
+    length: int | None = None,
+    return_complex: bool = False,
 ) -> Tensor:
     window, hop = _centred(window, win_length, n_fft, input), hop_length or n_fft // 4
     transform = torch.fft.ifft if return_complex else torch.fft.irfft
@@ -66,3 +67,7 @@ def istft(
     signal = _overlapped(frames, hop) / _overlapped((window * window).expand(frames.shape[-2:]), hop)
     start = n_fft // 2 if center else 0
     return F.pad(signal, (-start, -start if length is None else start + length - signal.shape[-1]))
+
+
+# Export's own shape rule fails on an odd n_fft.
+SUBSTITUTES.update(dict.fromkeys((torch.istft, Tensor.istft), lambda hide, *args, **kwargs: istft(*args, **kwargs)))
