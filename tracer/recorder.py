@@ -172,8 +172,8 @@ class Recorder(TorchDispatchMode):
         elif op in PARTS and args[0].is_complex():
             self.keep(op, args, kwargs, expected)
         elif op is JOIN:
-            with self._listening():
-                args = torch.broadcast_tensors(*args)  # So that each can stand for a part of the result.
+            with self._listening():  # Each must be able to stand for a part of the result.
+                args = tuple(part if _has_shape(part, expected) else part.expand(expected.shape) for part in args)
             self.keep(op, args, kwargs, expected)
         elif schema_of(op).is_mutable:
             self._call_in_place(op, args, kwargs, expected)
@@ -308,6 +308,10 @@ def _complex_rule(op: object, arguments: Any, result: Any) -> Function | None:
     if op in COMPLEX_RULES and involves_complex(arguments, result):
         return functools.partial(COMPLEX_RULES[op], tensors_in(result)[0].dtype)
     return None
+
+
+def _has_shape(tensor: torch.Tensor, like: torch.Tensor) -> bool:
+    return list(map(expression_of, tensor.shape)) == list(map(expression_of, like.shape))
 
 
 def _memory(tensor: torch.Tensor) -> int:

@@ -1,11 +1,13 @@
 """Every use of a private torch API, so that a new torch release has one file to break."""
 
+import contextlib
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import sympy
 import torch
+from torch import _prims_common
 from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
 from torch._library.custom_ops import CustomOpDef
@@ -74,6 +76,21 @@ class WriteWatcher(TorchDispatchMode):
             if argument.is_write and value is not None:
                 self.written += value if isinstance(value, list | tuple) else [value]
         return func(*args, **(kwargs or {}))
+
+
+@contextlib.contextmanager
+def keeping_sizes_symbolic() -> Iterator[None]:
+    """Beside a complex tensor, torch's shape rules call `complex()` on a size, which fixes it. A mean does so too."""
+    original = _prims_common.dtype_to_type_ctor
+
+    def constructor(dtype: torch.dtype) -> Callable[[Any], Any]:
+        return lambda x: original(dtype.to_real() if isinstance(x, torch.SymInt | torch.SymFloat) else dtype)(x)
+
+    _prims_common.dtype_to_type_ctor = constructor
+    try:
+        yield
+    finally:
+        _prims_common.dtype_to_type_ctor = original
 
 
 def expression_of(number: Any) -> sympy.Basic:

@@ -54,7 +54,7 @@ def test_random_values_have_torchs_distributions():
 def test_arithmetic_with_real_operands_and_numbers():
     def model(z, w, x, n):
         sums = z + w, z - x, n - z, z.add(w, alpha=2j), z.sub(x, alpha=3), torch.rsub(z, w, alpha=1 + 1j), 1j - x, -z
-        return sums, z * w, x * z, n * 2j, z * z.shape[0], z / w, z / x, x / z, x / 1j, 2 / z, z * torch.tensor(1j)
+        return sums, z * w, x * z, n * 2j, z / z.shape[0], z / w, z / x, x / z, x / 1j, 2 / z, z * torch.tensor(1j)
 
     assert_converts(model, ROWS, noise(4), dynamic((1, 3, 5), 1), torch.arange(4))
 
@@ -86,7 +86,7 @@ def test_patches():
 def test_reductions():
     def model(z):
         norms = [torch.linalg.vector_norm(z, order, 1) for order in (0, 1, 2, 3, torch.inf)]
-        return z.sum(), z.mean(0), z.cumsum(0), z.var(1), z.std(1), norms, z.logsumexp(1)
+        return z.sum(), z.mean(0), z.cumsum(0), z.var(0, correction=0), z.std(1), norms, z.logsumexp(1)
 
     assert_converts(model, ROWS)
 

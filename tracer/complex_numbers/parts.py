@@ -48,7 +48,7 @@ def complex_formula(*ops: Any) -> Callable[[Rule], Rule]:
 
     def declare(function: Rule) -> Rule:
         def rule(result_dtype: torch.dtype, /, *args: Any, **kwargs: Any) -> Any:
-            return function(*promoted(*args, *kwargs.values())).to(result_dtype)
+            return cast(function(*promoted(*args, *kwargs.values())), result_dtype)
 
         register(rule, *ops)
         return function
@@ -56,18 +56,23 @@ def complex_formula(*ops: Any) -> Callable[[Rule], Rule]:
     return declare
 
 
+def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """`Tensor.to`, which takes time to trace even where it does nothing."""
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)
+
+
 def promoted(*operands: Any) -> list[Tensor]:
     """One or two tensors or numbers, as tensors of the complex type that torch computes them in."""
     dtype = torch.promote_types(torch.result_type(operands[0], operands[-1]), torch.complex64)
     device = next(x.device for x in operands if isinstance(x, Tensor))
-    return [x.to(dtype) if isinstance(x, Tensor) else torch.full((), x, dtype=dtype, device=device) for x in operands]
+    return [cast(x, dtype) if isinstance(x, Tensor) else torch.full((), x, dtype=dtype, device=device) for x in operands]
 
 
 def parts(value: Any, dtype: torch.dtype | None = None) -> tuple[Any, Any]:
     """The real and the imaginary part of a number, or of a tensor after a cast to the complex `dtype`."""
     if not isinstance(value, Tensor):
         return (value.real, value.imag) if isinstance(value, complex) else (value, 0.0)
-    value = value.to(dtype or value.dtype)
+    value = cast(value, dtype or value.dtype)
     return value.real, value.imag
 
 
