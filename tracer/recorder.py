@@ -167,9 +167,8 @@ class Recorder(TorchDispatchMode):
 
     def call(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], expected: Any) -> None:
         """Records `op`, for which torch gave the fake result `expected`; raises NoRule if it can't."""
-        if op in self._whole_ops and op not in MAPPINGS and not schema_of(op).is_mutable:
-            self.keep(op, args, kwargs, expected)
-        elif op in PARTS and args[0].is_complex():
+        is_whole = op in self._whole_ops and op not in MAPPINGS and not schema_of(op).is_mutable
+        if is_whole or (op in PARTS and args[0].is_complex()):
             self.keep(op, args, kwargs, expected)
         elif op is JOIN:
             with self._listening():  # Each must be able to stand for a part of the result.

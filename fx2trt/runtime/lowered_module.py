@@ -33,6 +33,8 @@ class LoweredModule(nn.Module):
         outputs = zip(engine.output_names, engine.output_dtypes, engine.output_shapes, strict=True)
         for (name, dtype, shape), path in zip(outputs, self.signature.output_paths, strict=True):
             lines.append(f"  out  {name}: {str(dtype).removeprefix('torch.')} {list(shape)}, {path}")
+        if self.signature.complex_inputs or self.signature.complex_outputs:
+            lines.append("The engine holds complex tensors as real ones, with a last axis for the two parts.")
         place = "in the reference evaluator, not on a GPU" if engine.device.type == "cpu" else f"on {engine.device}"
         if self.verified_error is None:
             return "\n".join([*lines, "Not verified."])

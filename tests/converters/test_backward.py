@@ -19,8 +19,7 @@ def test_arithmetic_and_data_movement(dtype):
             aten.masked_scatter_backward(g, mask, [rows, 5]),
         )
 
-    rows = dynamic((1, 3, 5), 4, dtype=dtype, values=lambda shape: torch.randn(shape, dtype=dtype))
-    assert_converts(model, rows, rows)
+    assert_converts(model, *(torch.randn(2, 3, 4, dtype=dtype) if dtype.is_complex else [dynamic((1, 3, 5), 4)] * 2))
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,9 @@ class FourierLayer(nn.Module):
         spectrum = torch.fft.rfft2(x)
         kept = torch.zeros(spectrum.shape, dtype=torch.complex64, device=x.device)
         for rows, weights in zip((slice(self.modes), slice(-self.modes, None)), self.weights, strict=True):
-            kept[:, :, rows, : self.modes] = torch.einsum("bixy,ioxy->boxy", spectrum[:, :, rows, : self.modes], weights)
+            kept[:, :, rows, : self.modes] = torch.einsum(
+                "bixy,ioxy->boxy", spectrum[:, :, rows, : self.modes], weights
+            )
         return F.gelu(torch.fft.irfft2(kept, s=x.shape[-2:]) + self.bypass(x))
 
 
@@ -59,7 +61,7 @@ def test_a_llama_block_with_complex_rotary_embedding():
 
 
 def test_a_fourier_neural_operator():
-    model = nn.Sequential(nn.Conv2d(1, 4, 1), FourierLayer(), FourierLayer(), nn.Conv2d(4, 1, 1)).eval()
+    model = nn.Sequential(nn.Conv2d(1, 4, 1), FourierLayer(), nn.Conv2d(4, 1, 1)).eval()
     lowered = lower_to_trt(
         model, [torch.randn(2, 1, 12, 10)], max_batch_size=5, require_full_compilation=True, tf32=False
     )

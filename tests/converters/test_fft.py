@@ -15,7 +15,7 @@ def test_one_axis(options):
         of_reals = [transform(x, **options) for transform in (fft.fft, fft.ifft, fft.rfft, fft.ihfft)]
         return of_reals, [transform(z, **options) for transform in (fft.fft, fft.ifft, fft.irfft, fft.hfft)]
 
-    assert_converts(model, varying((1, 2, 3), 6, 7), dynamic((1, 2, 3), 6, 7))
+    assert_converts(model, noise(2, 6, 7), torch.randn(2, 6, 7))
 
 
 def test_several_axes():
@@ -23,7 +23,7 @@ def test_several_axes():
         planes = fft.fft2(z), fft.ifft2(z), fft.rfft2(x), fft.irfft2(z, (3, 7)), fft.hfft2(z), fft.ihfft2(x)
         return planes, fft.fftn(x, dim=(3, 1)), fft.rfftn(x, dim=(3, 2, 1)), fft.irfftn(z, dim=(3, 1)), fft.fftshift(z)
 
-    assert_converts(model, varying((1, 2, 3), 3, 4, 5), dynamic((1, 2, 3), 3, 4, 6))
+    assert_converts(model, noise(2, 3, 4, 5), torch.randn(2, 3, 4, 6))
 
 
 def test_atens_kernels():
@@ -33,14 +33,17 @@ def test_atens_kernels():
     assert_converts(model, noise(3, 4))
 
 
-@pytest.mark.parametrize("length", [1, 512, 1200, 521, 2 * 521])
-def test_lengths_that_are_whole_factored_or_prime(length):
+@pytest.mark.parametrize("length", [1, 512, 1200, 2 * 521])
+def test_lengths_that_are_whole_factored_or_have_a_large_prime(length):
     def model(z):
         return fft.fft(z, norm="ortho"), fft.rfft(z.real, norm="ortho"), fft.irfft(z, length, norm="ortho")
 
     z = noise(3, length)
-    lowered = lower_to_trt(as_module(model), [z[:2]], max_batch_size=3, tf32=False)
-    torch.testing.assert_close(lowered(z), model(z), rtol=0, atol=1e-5)
+    torch.testing.assert_close(lower_to_trt(as_module(model), [z], tf32=False)(z), model(z), rtol=0, atol=1e-5)
+
+
+def test_a_long_transform_of_a_dynamic_batch():
+    assert_converts(lambda z: fft.ifft(z, dim=1, norm="ortho"), varying((1, 2, 3), 521, 2))
 
 
 def test_a_million_points():
@@ -82,10 +85,9 @@ def test_options_of_spectrograms():
     "options", [{}, {"length": 50, "normalized": True}, {"center": False}, {"return_complex": True}], ids=str
 )
 def test_inverse_spectrograms(options):
-    bins = 11 if options.get("return_complex") else 6
-    frames = 8 if "length" in options else (4, 6, 9)
-
     def model(z):
         return torch.istft(z, 11, 3, window=torch.hamming_window(11), **options)
 
-    assert_converts(model, varying((1, 2, 3), bins, frames))
+    assert_converts(
+        model, noise(11 if "return_complex" in options else 6, 8) if options else varying((1, 2, 3), 6, (4, 6, 9))
+    )

@@ -16,8 +16,8 @@ _HEAD = """\
 # Operators
 
 `make sweep` writes this page. It lowers up to {most} samples of each of the {total} operators that PyTorch's
-`op_db` has for float32 on the CPU, with every tensor as an engine input. A sample is right if it becomes one engine
-that the real builder builds, and the reference evaluator's result for it equals eager's, within the
+`op_db` has for float32 or complex64 on the CPU, with every tensor as an engine input. A sample is right if it becomes
+one engine that the real builder builds, and the reference evaluator's result for it equals eager's, within the
 [test kit's](extending.md#test-it) tolerance. Shapes are static, and no engine ran on a GPU.
 Measured with torch {torch} and {tensorrt}.
 

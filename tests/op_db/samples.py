@@ -22,12 +22,12 @@ class Outcome(NamedTuple):
 
 @functools.cache
 def operators():
-    """The OpInfos that take float32 on the CPU, by name."""
+    """The OpInfos that take float32 or complex64 on the CPU, by name."""
     # Importing torch's test helpers freezes its backend flags, for every later test in the process.
     with torch.backends.__allow_nonbracketed_mutation():
         from torch.testing._internal.common_methods_invocations import op_db
 
-    return {info.full_name: info for info in op_db if torch.float32 in info.supported_dtypes("cpu")}
+    return {info.full_name: info for info in op_db if {torch.float32, torch.complex64} & info.supported_dtypes("cpu")}
 
 
 def samples_of(name, dtype, count=MOST_SAMPLES):

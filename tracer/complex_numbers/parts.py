@@ -65,7 +65,9 @@ def promoted(*operands: Any) -> list[Tensor]:
     """One or two tensors or numbers, as tensors of the complex type that torch computes them in."""
     dtype = torch.promote_types(torch.result_type(operands[0], operands[-1]), torch.complex64)
     device = next(x.device for x in operands if isinstance(x, Tensor))
-    return [cast(x, dtype) if isinstance(x, Tensor) else torch.full((), x, dtype=dtype, device=device) for x in operands]
+    return [
+        cast(x, dtype) if isinstance(x, Tensor) else torch.full((), x, dtype=dtype, device=device) for x in operands
+    ]
 
 
 def parts(value: Any, dtype: torch.dtype | None = None) -> tuple[Any, Any]:

@@ -45,7 +45,8 @@ def _overlapped(frames: Tensor, hop: int) -> Tensor:
     # Rows that are read back one item shorter than they were written each move right by one more.
     width = count + pieces - 1
     skewed = F.pad(blocks, (0, 0, 0, pieces)).flatten(-3, -2)[..., : pieces * width, :]
-    return skewed.unflatten(-2, (pieces, width)).sum(-3).flatten(-2)[..., : (count - 1) * hop + length]
+    total: Tensor = skewed.unflatten(-2, (pieces, width)).sum(-3)
+    return total.flatten(-2)[..., : (count - 1) * hop + length]
 
 
 @decomposes(aten.istft)
