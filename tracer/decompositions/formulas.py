@@ -52,6 +52,10 @@ def fitted(function: Callable[[Tensor], Tensor], low: float, high: float) -> Cal
     It is the Chebyshev series of the function's float64 values, cut off where its terms stop mattering.
     """
     middle, radius = (low + high) / 2, (high - low) / 2
-    series = chebyshev.chebinterpolate(lambda t: function(torch.from_numpy(t * radius + middle)).numpy(), 23)
+
+    def sampled(points: Any) -> Any:
+        return function(torch.from_numpy(points * radius + middle)).numpy()
+
+    series: Any = chebyshev.chebinterpolate(sampled, 23)
     coefficients = chebyshev.cheb2poly(chebyshev.chebtrim(series, 3e-8 * abs(series).max())).tolist()
     return lambda x: polynomial((x - middle) * (1 / radius), coefficients)
