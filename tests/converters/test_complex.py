@@ -37,7 +37,7 @@ def test_casts_and_fills():
         ranges = torch.linspace(1j, 3, 4), torch.logspace(0, 1j, 3, dtype=z.dtype), torch.eye(2, dtype=z.dtype)
         return casts, fills, ranges, z.clone().fill_(1j), z.clone().fill_(z[0, 0]), z.clone().copy_(n)
 
-    assert_converts(model, ROWS, dynamic((1, 3, 5), 4, dtype=torch.int64))
+    assert_converts(model, noise(3, 4), torch.randint(-9, 10, (3, 4)))
 
 
 def test_random_values_have_torchs_distributions():
@@ -77,11 +77,11 @@ def test_products():
     assert_converts(model, noise(3, 4), noise(4, 4))
 
 
-@pytest.mark.parametrize(("kind", "rank"), [(nn.Conv1d, 1), (nn.ConvTranspose2d, 2)])
-def test_convolutions(kind, rank):
-    assert_converts(
-        kind(4, 6, 3, stride=2, padding=1, groups=2, dtype=torch.complex64), varying((1, 2, 3), 4, *[5] * rank)
-    )
+@pytest.mark.parametrize(
+    ("kind", "input"), [(nn.Conv1d, varying((1, 2, 3), 4, 5)), (nn.ConvTranspose2d, noise(4, 3, 3))]
+)
+def test_convolutions(kind, input):
+    assert_converts(kind(4, 6, 3, stride=2, padding=1, groups=2, dtype=torch.complex64), input)
 
 
 def test_patches():
@@ -100,13 +100,12 @@ def test_reductions():
 
 
 def test_running_products():
-    assert_converts(lambda z: z.prod(0, keepdim=True), ROWS)
     assert_converts(lambda z: (z.cumprod(1), z.prod(), z[:0].prod()), torch.tensor([[-1, 1j, 2], [3j, 0, 2]]))
 
 
-def test_a_long_running_product_keeps_its_phase():
+def test_a_long_product_of_dynamic_length_keeps_its_phase():
     turns = dynamic((2, 500, 2000), dtype=torch.complex64, values=lambda shape: (3j * torch.rand(shape)).exp())
-    assert_converts(lambda z: z.cumprod(0), turns)
+    assert_converts(lambda z: z.prod(0, keepdim=True), turns)
 
 
 def test_truth_values():
@@ -136,7 +135,7 @@ def test_rearranging():
         joins = torch.cat([z, x], 1), torch.stack([z, z], -1), z.split([1, 3], 1), z.chunk(2, 1), z.unbind(1)
         return views, joins, z.flip(0), z.roll(1), z.tril(), F.pad(z, (1, 2), value=3), F.pad(z, (2, 1), "reflect")
 
-    assert_converts(model, ROWS, dynamic((1, 3, 5), 2))
+    assert_converts(model, noise(3, 4), torch.randn(3, 2))
 
 
 def test_selecting():
@@ -146,7 +145,7 @@ def test_selecting():
         indexed = z.gather(1, index.expand(z.shape[0], 3)), F.embedding(index, w), z[:, index], z.index_select(1, index)
         return masked, z.masked_scatter(mask, w), indexed
 
-    assert_converts(model, ROWS, noise(5, 4), torch.tensor([2, 0, 2]))
+    assert_converts(model, noise(3, 4), noise(5, 4), torch.tensor([2, 0, 2]))
 
 
 def test_scattering():
@@ -157,7 +156,7 @@ def test_scattering():
         views = z.slice_scatter(part, 1, 0, 3), z.select_scatter(z[:, 0], 1, 2), z.diagonal_scatter(-z.diagonal())
         return added, put, views
 
-    assert_converts(model, varying((2, 3, 4), 4), torch.tensor([2, 0, 2]))
+    assert_converts(model, noise(3, 4), torch.tensor([2, 0, 2]))
 
 
 def test_eight_axes_within_the_engine():

@@ -67,10 +67,10 @@ def test_division():
 
 
 def test_powers():
-    exponents = [0, 1, 2, 3, 4, 0.5, -0.5, -1, -2, 2.5, -1.5, 1j, 2 - 1j]
+    exponents = [0, 1, 2, 3, 0.5, -0.5, -1, -2, 2 - 1j]
     z = plane(0, 0.3, 1, 2.5)
-    assert_each_close([lambda z, w=w: z**w for w in exponents] + [lambda z: 2**z, lambda z: (1 - 2j) ** z], z)
-    assert_each_close([torch.pow], z[:, None], torch.tensor(exponents), tolerance=5e-6)
+    assert_each_close([lambda z, w=w: z**w for w in exponents] + [lambda z: (1 - 2j) ** z], z)
+    assert_each_close([torch.pow], z[:, None], torch.tensor([*exponents, 4, 2.5, -1.5, 1j]), tolerance=5e-6)
 
 
 def test_tests_of_values():

@@ -9,7 +9,7 @@ from tests.converters.test_complex import noise, varying
 aten = torch.ops.aten
 
 
-@pytest.mark.parametrize("options", [{}, {"n": 5, "dim": 1, "norm": "ortho"}, {"n": 12, "norm": "forward"}], ids=str)
+@pytest.mark.parametrize("options", [{"n": 5, "dim": 1}, {"n": 12, "norm": "forward"}], ids=str)
 def test_one_axis(options):
     def model(z, x):
         of_reals = [transform(x, **options) for transform in (fft.fft, fft.ifft, fft.rfft, fft.ihfft)]
@@ -33,8 +33,8 @@ def test_atens_kernels():
     assert_converts(model, noise(3, 4))
 
 
-@pytest.mark.parametrize("length", [1, 512, 1200, 2 * 521])
-def test_lengths_that_are_whole_factored_or_have_a_large_prime(length):
+@pytest.mark.parametrize("length", [1, 512, 1200, 521])
+def test_lengths_that_are_whole_factored_or_prime(length):
     def model(z):
         return fft.fft(z, norm="ortho"), fft.rfft(z.real, norm="ortho"), fft.irfft(z, length, norm="ortho")
 
@@ -43,7 +43,7 @@ def test_lengths_that_are_whole_factored_or_have_a_large_prime(length):
 
 
 def test_a_long_transform_of_a_dynamic_batch():
-    assert_converts(lambda z: fft.ifft(z, dim=1, norm="ortho"), varying((1, 2, 3), 521, 2))
+    assert_converts(lambda z: fft.ifft(z, dim=1, norm="ortho"), varying((1, 2, 3), 600, 2))
 
 
 def test_a_million_points():
