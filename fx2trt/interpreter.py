@@ -94,7 +94,7 @@ class TRTInterpreter:
         if self.network.num_inputs or self.network.num_layers:  # Left by an earlier run.
             self._network = Network(self._network.echo)
         network = self._network
-        network.convert(self.module, specs)
+        specs = network.convert(self.module, specs)
 
         named = list(zip(network.input_names, specs, strict=True))
         profiles = [

@@ -69,10 +69,10 @@ class Verifier:
         return worst
 
     def _error(self, tensors: Sequence[torch.Tensor], index: int, ours: torch.Tensor, theirs: torch.Tensor) -> float:
-        error = relative_error(ours, theirs, self.scale(theirs) if theirs.is_floating_point() else None)
+        error = relative_error(ours, theirs, self.scale(theirs) if _is_inexact(theirs) else None)
         if error <= self.tolerance:
             return error
-        if not theirs.is_floating_point():
+        if not _is_inexact(theirs):
             return self._error_of_picks(tensors, index, ours, theirs)
         # Where terms cancel, eager's own output is rounding noise, and so is its scale.
         noise = max(scale_of(other - theirs) for other in self._nudged_outputs(tensors, index, theirs))
@@ -87,7 +87,7 @@ class Verifier:
         generator = torch.Generator().manual_seed(0)
 
         def nudged(tensor: torch.Tensor) -> torch.Tensor:
-            if not tensor.is_floating_point():
+            if not _is_inexact(tensor):
                 return tensor
             steps = torch.randint(-1, 2, tensor.shape, generator=generator).to(tensor)
             return tensor * (1 + steps * torch.finfo(tensor.dtype).eps)
@@ -112,7 +112,7 @@ class Verifier:
             return math.inf
         interpreter = fx.Interpreter(self.traced, garbage_collect_values=False)
         with torch.no_grad():
-            interpreter.run(*tensors, *self.traced.state)
+            interpreter.run(*self.traced.signature.graph_inputs([*tensors, *self.traced.state]))
         kwargs = with_values(source.kwargs, interpreter.env.__getitem__)
         indices = interpreter.env[node]
         if source is not node and indices is not interpreter.env[source][-1]:  # These are the values.
@@ -135,13 +135,19 @@ def _is_tuple(node: fx.Node) -> bool:
     return isinstance(node.meta["val"], tuple | list)
 
 
+def _is_inexact(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
 def _magnitude(tensor: torch.Tensor) -> float:
-    return scale_of(tensor) if tensor.is_floating_point() else 0.0
+    return scale_of(tensor) if _is_inexact(tensor) else 0.0
 
 
 def _describe(ours: torch.Tensor, theirs: torch.Tensor, error: float, tolerance: float) -> str:
     ours, theirs = ours.cpu().flatten(), theirs.cpu().flatten()
     differs = (ours != theirs) & ~(ours.isnan() & theirs.isnan())
-    at = int(((ours.double() - theirs.double()).abs().nan_to_num(math.inf) + 1).where(differs, 0).argmax())
+    at = int(
+        ((ours.to(torch.cdouble) - theirs.to(torch.cdouble)).abs().nan_to_num(math.inf) + 1).where(differs, 0).argmax()
+    )
     size = f"is off by {error:.2g} of its scale, where {tolerance:.2g} is allowed" if error < math.inf else "differs"
     return f"{size}; item {at} is {ours[at].item()} instead of {theirs[at].item()}"

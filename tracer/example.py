@@ -43,7 +43,7 @@ class EagerRun:
 def _align(traced: Structure, eager: Structure, tensors: Iterator[torch.Tensor]) -> list[torch.Tensor] | None:
     if isinstance(traced, Slot) and traced.is_number:
         number = eager.value if isinstance(eager, Constant) else None
-        return [torch.tensor(number)] if isinstance(number, int | float) else None
+        return [torch.tensor(number)] if isinstance(number, int | float | complex) else None
     if isinstance(traced, Container) and isinstance(eager, Container):
         if traced.type is not eager.type or list(traced.children) != list(eager.children):
             return None

@@ -26,7 +26,8 @@ def _linspace(
     hide: Hide, start: Any, end: Any, steps: Any, *, dtype: Any = None, device: Any = None, **others: Any
 ) -> torch.Tensor | None:
     """Its schema has a plain int, which would fix a dynamic size."""
-    if isinstance(steps, torch.SymInt) and others.get("out") is None and (dtype is None or dtype.is_floating_point):
+    is_float = dtype.is_floating_point if dtype else not torch.result_type(start, end).is_complex
+    if isinstance(steps, torch.SymInt) and others.get("out") is None and is_float:
         return spaced(start, end, steps, dtype=dtype, device=device)
     return None
 
