@@ -20,6 +20,7 @@ from fx2trt.tracer.acc_ops.norms import *
 from fx2trt.tracer.acc_ops.padding import *
 from fx2trt.tracer.acc_ops.polynomials import *
 from fx2trt.tracer.acc_ops.pooling import *
+from fx2trt.tracer.acc_ops.quantization import *
 from fx2trt.tracer.acc_ops.recurrent import *
 from fx2trt.tracer.acc_ops.reductions import *
 from fx2trt.tracer.acc_ops.resampling import *

@@ -1,0 +1,78 @@
+"""Quantise and dequantise layers, which the builder fuses into the products around them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from fx2trt.backend import TRT_DTYPES
+from fx2trt.converters.builder import Builder
+from fx2trt.converters.registry import FLOATS, tensorrt_converter
+from fx2trt.converters.support import is_constant
+from fx2trt.converters.value import Value
+from fx2trt.tracer import acc_ops
+from fx2trt.tracer.acc_ops.quantization import QUANTIZED_RANGES
+from fx2trt.tracer.acc_utils import TensorMetadata
+from fx2trt.tracer.decompositions.quantization import MEND
+
+_TYPES = FLOATS | QUANTIZED_RANGES.keys()
+
+
+def _inexpressible(*, input: torch.Tensor, acc_out_ty: TensorMetadata | None) -> str | None:
+    if acc_out_ty is None or not acc_out_ty.qparams:
+        return None
+    scale, zero_point, axis = (acc_out_ty.qparams.get(name) for name in ("scale", "zero_point", "axis"))
+    if not (is_constant(scale) and is_constant(zero_point)):
+        return "its scale or zero point is computed at run time, and TensorRT needs constants. Quantise statically"
+    if torch.as_tensor(zero_point).any():
+        return f"it has a zero point other than 0, which TensorRT lacks. {MEND}"
+    if not ((torch.as_tensor(scale) > 0) & torch.as_tensor(scale).isfinite()).all():
+        return "TensorRT takes only positive, finite scales"
+    if axis is not None and not isinstance(input.shape[axis], int):
+        return "its channel axis has a dynamic size"
+    return None
+
+
+def _add(net: Builder, add: Callable[..., Any], x: Value, out: TensorMetadata, floats: torch.dtype) -> Value:
+    """The scale has the type of the layer's floats, as standard TensorRT demands."""
+    if not x.ndim:  # The layers want an axis.
+        return net.reshape(_add(net, add, net.tensor(x, rank=1), out, floats), [])
+    axis = out.qparams.get("axis")
+    scale = _narrowed(_scale_of(out), floats).reshape([] if axis is None else [-1])
+    layer = net.layer(add(x.trt, net.constant(scale).trt, TRT_DTYPES[floats if x.dtype not in FLOATS else out.dtype]))
+    if axis is not None:
+        layer.axis = axis % x.ndim
+    return net.output(layer)
+
+
+def _scale_of(out: TensorMetadata) -> torch.Tensor:
+    scale = out.qparams["scale"]
+    return torch.as_tensor(scale.constant if isinstance(scale, Value) else scale, dtype=torch.float32)
+
+
+def _narrowed(scale: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """A dead channel's scale must not round to 0."""
+    return scale.clamp(min=torch.finfo(dtype).tiny * torch.finfo(dtype).eps).to(dtype)
+
+
+def _type_for(out: TensorMetadata, wanted: torch.dtype, *, inverts: bool) -> torch.dtype:
+    """`wanted`, unless the scale, or the inverse that the builder multiplies by, would not survive in it."""
+    scale = _scale_of(out)
+    narrow = _narrowed(scale, wanted)
+    survives = (narrow.float() - scale).abs().max() <= scale.max() * torch.finfo(wanted).eps
+    return wanted if survives and (not inverts or narrow.reciprocal().isfinite().all()) else torch.float32
+
+
+@tensorrt_converter(acc_ops.quantize_per_tensor, acc_ops.quantize_per_channel, dtypes=_TYPES, unless=_inexpressible)
+def quantize(net: Builder, *, input: Value, acc_out_ty: TensorMetadata) -> Value:
+    floats = _type_for(acc_out_ty, input.dtype, inverts=True)
+    return _add(net, net.network.add_quantize, input.to(floats), acc_out_ty, floats)
+
+
+@tensorrt_converter(acc_ops.dequantize, dtypes=_TYPES, unless=_inexpressible)
+def dequantize(net: Builder, *, input: Value, acc_out_ty: TensorMetadata | None) -> Value:
+    if acc_out_ty is None or not acc_out_ty.qparams:  # The floats that stood for a quantised tensor.
+        return input.to(torch.float32)
+    wanted = acc_out_ty.dtype or torch.float32
+    floats = _type_for(acc_out_ty, wanted, inverts=False)
+    return _add(net, net.network.add_dequantize, input, acc_out_ty, floats).to(wanted)

@@ -1,0 +1,67 @@
+"""Quantisation. `acc_out_ty` gives the result's dtype, and `qparams`: `scale`, `zero_point` and, per channel, `axis`.
+
+A traced graph holds quantised values as plain int8 or float8 tensors, so its `dequantize` has qparams too. Torch's own
+quantised tensors, which the classic form takes and gives, can't be traced.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fx2trt.tracer.acc_utils import TensorMetadata
+from fx2trt.tracer.registry import acc_op
+
+QUANTIZED_RANGES = {torch.int8: (-128, 127), torch.float8_e4m3fn: (-448, 448)}
+"""The types that TensorRT quantises to."""
+
+
+def spread(parameter: Any, axis: int | None, rank: int) -> Any:
+    """A scale or a zero point, shaped to broadcast against a tensor of `rank`."""
+    if not isinstance(parameter, Tensor):
+        return parameter
+    return parameter.reshape([] if axis is None else [-1 if each == axis % rank else 1 for each in range(rank)])
+
+
+def _scale_and_zero(qparams: Mapping[str, Any], rank: int) -> list[Any]:
+    return [spread(qparams[name], qparams.get("axis"), rank) for name in ("scale", "zero_point")]
+
+
+def _quantize(input: Tensor, out: TensorMetadata) -> Tensor:
+    scale, zero_point = _scale_and_zero(out.qparams, input.ndim)
+    steps = input.float() * (1.0 / scale)
+    steps = steps if out.dtype.is_floating_point else steps.round()
+    quantized: Tensor = (steps + zero_point).clamp(*QUANTIZED_RANGES[out.dtype]).to(out.dtype)
+    return quantized
+
+
+@acc_op()
+def quantize_per_tensor(*, input: Tensor, acc_out_ty: TensorMetadata | None = None) -> Tensor:
+    assert acc_out_ty is not None
+    if acc_out_ty.dtype in QUANTIZED_RANGES:
+        return _quantize(input, acc_out_ty)
+    qparams = acc_out_ty.qparams
+    return torch.quantize_per_tensor(input, qparams["scale"], qparams["zero_point"], acc_out_ty.dtype)
+
+
+@acc_op()
+def quantize_per_channel(*, input: Tensor, acc_out_ty: TensorMetadata | None = None) -> Tensor:
+    assert acc_out_ty is not None
+    scale, zero_point = (torch.as_tensor(acc_out_ty.qparams[name]) for name in ("scale", "zero_point"))
+    axis = acc_out_ty.qparams["axis"]
+    if acc_out_ty.dtype in QUANTIZED_RANGES:
+        return _quantize(input, acc_out_ty._replace(qparams={"scale": scale, "zero_point": zero_point, "axis": axis}))
+    return torch.quantize_per_channel(input, scale, zero_point, axis, acc_out_ty.dtype)
+
+
+@acc_op()
+def dequantize(*, input: Tensor, acc_out_ty: TensorMetadata | None = None) -> Tensor:
+    """With `acc_out_ty.is_quantized`, it stands for a quantised tensor, until a `dequantize` without qparams."""
+    if acc_out_ty is None:
+        return input.dequantize()
+    if not acc_out_ty.qparams:
+        return input.float()
+    scale, zero_point = _scale_and_zero(acc_out_ty.qparams, input.ndim)
+    result: Tensor = ((input.float() - zero_point) * scale).to(acc_out_ty.dtype or torch.float32)
+    return result

@@ -1,0 +1,200 @@
+"""Torch's three ways of quantising: quantised tensors, fake quantisation and the `quantized_decomposed` ops."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fx2trt.errors import UnsupportedError
+from fx2trt.tracer import acc_ops
+from fx2trt.tracer.acc_ops.quantization import QUANTIZED_RANGES, spread
+from fx2trt.tracer.acc_utils import build_raw_tensor_meta
+from fx2trt.tracer.registry import Function, NoRule, aten, decomposes
+from fx2trt.tracer.torch_internals import as_overloads, quantized_decomposed
+
+MEND = "Quantise symmetrically to int8, as observers with a symmetric qscheme and a signed dtype do"
+
+Call = Callable[[Function, dict[str, Any]], Tensor]
+"""Makes one node of an acc_op, in a rule or while the model is captured."""
+
+
+def _call(op: Function, keywords: dict[str, Any]) -> Any:
+    return op(**keywords)
+
+
+def _qparams(scale: Any, zero_point: Any, axis: int | None = None) -> dict[str, Any]:
+    if isinstance(scale, Tensor):
+        scale = scale.float()
+    if isinstance(zero_point, Tensor) and zero_point.dtype not in (torch.int32, torch.int64):
+        zero_point = zero_point.float()
+    qparams = {"scale": scale, "zero_point": 0 if zero_point is None else zero_point}
+    return qparams if axis is None else {**qparams, "axis": axis}
+
+
+def _wrong_type(dtype: torch.dtype) -> str:
+    return f"TensorRT quantises to signed 8-bit types with a zero point of 0, not to {dtype}. {MEND}"
+
+
+def _quantize(input: Tensor, qparams: dict[str, Any], dtype: torch.dtype, call: Call = _call) -> Tensor:
+    op = acc_ops.quantize_per_channel if "axis" in qparams else acc_ops.quantize_per_tensor
+    return call(op, {"input": input, "acc_out_ty": build_raw_tensor_meta(dtype=dtype, qparams=qparams)})
+
+
+def _quantize_within(
+    input: Tensor, qparams: dict[str, Any], least: int, most: int, dtype: torch.dtype, call: Call = _call
+) -> Tensor:
+    """TensorRT uses the type's whole range, so a narrower one is clamped to beforehand."""
+    if dtype not in QUANTIZED_RANGES:
+        raise NoRule(_wrong_type(dtype))
+    lowest, highest = QUANTIZED_RANGES[dtype]
+    if least < lowest or most > highest:
+        raise NoRule(f"TensorRT quantises to {lowest}..{highest} with a zero point of 0, not {least}..{most}. {MEND}")
+    if (least, most) != (lowest, highest):
+        scale, zero = (spread(qparams[name], qparams.get("axis"), input.ndim) for name in ("scale", "zero_point"))
+        bounds = [(bound - zero) * scale for bound in (least, most)]
+        input = acc_ops.clamp(input=input, min=bounds[0], max=bounds[1])
+    return _quantize(input, qparams, dtype, call)
+
+
+def _dequantize(input: Tensor, qparams: dict[str, Any], dtype: torch.dtype | None, call: Call = _call) -> Tensor:
+    if input.dtype == torch.int32:  # A bias, which TensorRT takes as floats.
+        scale, zero = (spread(qparams[name], qparams.get("axis"), input.ndim) for name in ("scale", "zero_point"))
+        bias: Tensor = ((input.float() - zero) * scale).to(dtype or torch.float32)
+        return bias
+    if input.dtype not in QUANTIZED_RANGES:
+        raise NoRule(_wrong_type(input.dtype))
+    out = build_raw_tensor_meta(dtype=dtype or torch.float32, qparams=qparams)
+    return call(acc_ops.dequantize, {"input": input, "acc_out_ty": out})
+
+
+# The ops of PT2E
+
+
+@decomposes(quantized_decomposed.quantize_per_tensor.default, quantized_decomposed.quantize_per_tensor.tensor)
+def _quantize_per_tensor(input: Tensor, scale: Any, zero: Any, least: int, most: int, dtype: torch.dtype) -> Tensor:
+    return _quantize_within(input, _qparams(scale, zero), least, most, dtype)
+
+
+@decomposes(quantized_decomposed.quantize_per_channel.default)
+def _quantize_per_channel(
+    input: Tensor, scale: Tensor, zero: Tensor, axis: int, least: int, most: int, dtype: torch.dtype
+) -> Tensor:
+    return _quantize_within(input, _qparams(scale, zero, axis), least, most, dtype)
+
+
+@decomposes(quantized_decomposed.dequantize_per_tensor.default, quantized_decomposed.dequantize_per_tensor.tensor)
+def _dequantize_per_tensor(input: Tensor, scale: Any, zero: Any, *of_input: Any, out_dtype: Any) -> Tensor:
+    return _dequantize(input, _qparams(scale, zero), out_dtype)
+
+
+@decomposes(quantized_decomposed.dequantize_per_channel.default)
+def _dequantize_per_channel(input: Tensor, scale: Any, zero: Any, axis: int, *of_input: Any, out_dtype: Any) -> Tensor:
+    return _dequantize(input, _qparams(scale, zero, axis), out_dtype)
+
+
+@decomposes(quantized_decomposed.fake_quant_per_channel)
+def _fake_quant_per_channel(input: Tensor, scale: Any, zero: Any, axis: int, least: int, most: int) -> Tensor:
+    return _fake_quantize(input, _qparams(scale, zero, axis), least, most)
+
+
+def _fake_quantize(input: Tensor, qparams: dict[str, Any], least: int, most: int, call: Call = _call) -> Tensor:
+    return _dequantize(_quantize_within(input, qparams, least, most, torch.int8, call), qparams, input.dtype, call)
+
+
+# Torch's own ops can't run on fake tensors of dynamic shape, so these are traced in their place.
+
+
+def _fake_per_tensor(
+    hide: Call, input: Tensor, scale: Any, zero_point: Any, quant_min: int, quant_max: int, grad_factor: float = 1.0
+) -> Tensor:
+    return _fake_quantize(input, _qparams(scale, zero_point), quant_min, quant_max, hide)
+
+
+def _fake_per_channel(
+    hide: Call,
+    input: Tensor,
+    scale: Any,
+    zero_point: Any,
+    axis: int,
+    quant_min: int,
+    quant_max: int,
+    grad_factor: float = 1.0,
+) -> Tensor:
+    return _fake_quantize(input, _qparams(scale, zero_point, axis), quant_min, quant_max, hide)
+
+
+def _tensor_per_tensor(hide: Call, input: Tensor, scale: Any, zero_point: Any, dtype: torch.dtype) -> Tensor:
+    return _as_quantized_tensor(hide, input, _qparams(scale, zero_point), dtype)
+
+
+def _tensor_per_channel(
+    hide: Call, input: Tensor, scales: Tensor, zero_points: Tensor, axis: int, dtype: torch.dtype
+) -> Tensor:
+    return _as_quantized_tensor(hide, input, _qparams(scales, zero_points, axis), dtype)
+
+
+def _as_quantized_tensor(hide: Call, input: Tensor, qparams: dict[str, Any], dtype: torch.dtype) -> Tensor:
+    """A fake tensor can't be quantised, so the floats that it would hold stand in for it."""
+    if dtype != torch.qint8:
+        raise NoRule(_wrong_type(dtype))
+    out = build_raw_tensor_meta(dtype=torch.float32, is_quantized=True, qparams=qparams)
+    return hide(acc_ops.dequantize, {"input": _quantize(input, qparams, torch.int8, hide), "acc_out_ty": out})
+
+
+def _tensor_to_floats(hide: Call, input: Tensor) -> Tensor:
+    return hide(acc_ops.dequantize, {"input": input, "acc_out_ty": build_raw_tensor_meta(dtype=torch.float32)})
+
+
+def _substitute(name: str, function: Function) -> dict[Any, Function]:
+    """For each spelling of torch's function `name`."""
+
+    def traced(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return function(*args, **kwargs)
+        except NoRule as refusal:
+            raise UnsupportedError(f"torch.{name} can't be converted: {refusal}.") from None
+
+    packet, method = getattr(aten, name), [getattr(Tensor, name)] if hasattr(Tensor, name) else []
+    return dict.fromkeys((getattr(torch, name), packet, *as_overloads(packet), *method), traced)
+
+
+SUBSTITUTES = {
+    **_substitute("fake_quantize_per_tensor_affine", _fake_per_tensor),
+    **_substitute("fake_quantize_per_channel_affine", _fake_per_channel),
+    **_substitute("_fake_quantize_learnable_per_tensor_affine", _fake_per_tensor),
+    **_substitute("_fake_quantize_learnable_per_channel_affine", _fake_per_channel),
+    **_substitute("quantize_per_tensor", _tensor_per_tensor),
+    **_substitute("quantize_per_channel", _tensor_per_channel),
+    **_substitute("dequantize", _tensor_to_floats),
+}
+
+
+def freeze_fake_quantizers(model: nn.Module) -> None:
+    """Settles the flags of torch's and torchao's FakeQuantize modules, which export would see as data.
+
+    The model must be `borrowed`, which takes the new `forward`s off again.
+    """
+    for name, module in model.named_modules():
+        if any(kind.__name__ == "FakeQuantize" for kind in type(module).__mro__) and _has_stock_forward(module):
+            if module.get_buffer("observer_enabled").any():
+                raise UnsupportedError(
+                    f"{name or 'The model'} ({type(module).__name__}) still observes, so each call changes its scale. "
+                    "Call model.apply(disable_observer) first."
+                )
+            is_on = bool(module.get_buffer("fake_quant_enabled").any())
+            vars(module)["forward"] = functools.partial(_frozen_forward, module, is_on)
+
+
+def _has_stock_forward(module: nn.Module) -> bool:
+    return type(module).forward.__module__.partition(".")[0] in ("torch", "torchao")
+
+
+def _frozen_forward(module: Any, is_on: bool, input: Tensor) -> Tensor:
+    if not is_on:
+        return input
+    bounds = module.activation_post_process.quant_min, module.activation_post_process.quant_max
+    if module.is_per_channel:
+        return torch.fake_quantize_per_channel_affine(input, module.scale, module.zero_point, module.ch_axis, *bounds)
+    return torch.fake_quantize_per_tensor_affine(input, module.scale, module.zero_point, *bounds)
