@@ -1,5 +1,10 @@
 """The errors and the warning that fx2trt raises."""
 
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from fx2trt.divergence import Divergence
+
 
 class Fx2TrtError(Exception):
     """The base of every error of this package."""
@@ -15,6 +20,9 @@ class BuildError(Fx2TrtError):
 
 class AccuracyError(Fx2TrtError):
     """The lowered model disagrees with eager PyTorch."""
+
+    divergence: "Divergence | None" = None
+    """Where it first does."""
 
 
 class InputError(Fx2TrtError):

@@ -57,6 +57,8 @@ class _Logger(trt.ILogger):  # type: ignore[misc]
         level = LEVELS[severity]
         if level == logging.WARNING and "unused" in message.lower():
             level = logging.INFO  # A model may well ignore an input, or read only its shape.
+        if level == logging.WARNING and "scales to fp32" in message:
+            level = logging.INFO  # Said twice of each quantised convolution in float16, and it costs nothing.
         own = _captures.get(threading.get_ident())
         captures = [own] if own else [capture for capture in list(_captures.values()) if capture.helpers]
         if any(capture.echo is not None and level >= capture.echo for capture in captures):

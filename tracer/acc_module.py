@@ -33,6 +33,12 @@ class AccModule(fx.GraphModule):
         state: list[torch.Tensor] = self.meta["state"]
         return state
 
+    @property
+    def example(self) -> list[torch.Tensor] | None:
+        """The tensors that it was traced with, if they hold data."""
+        example: list[torch.Tensor] | None = self.meta["example"]
+        return example
+
     def run_flat(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """The flat outputs for the tensors of the arguments. Nothing is written to."""
         return self.signature.call(lambda *inputs: nn.Module.__call__(self, *inputs), [*tensors, *self.state])

@@ -14,6 +14,7 @@ from fx2trt.errors import Fx2TrtError, UnsupportedError
 from fx2trt.specs import InputTensorSpec, Shape, count_profiles
 from fx2trt.structure import Structure
 from fx2trt.tracer import origin
+from fx2trt.tracer.decompositions.quantization import freeze_fake_quantizers
 from fx2trt.tracer.example import Example, borrowed
 from fx2trt.tracer.interception import Interceptor, OpaqueCall, serving
 from fx2trt.tracer.torch_internals import expression_of
@@ -111,6 +112,7 @@ def _export(
     with borrowed(example.model), torch.no_grad(), serving(calls), _explaining_failure(), warnings.catch_warnings():
         # Recurrent modules refresh a list of their own weights on each call, which is no state.
         warnings.filterwarnings("ignore", r"The tensor attributes (\S+\._flat_weights\[\d+\],? )+were assigned")
+        freeze_fake_quantizers(example.model)
         program = torch.export.export(flat, tensors, dynamic_shapes=(dynamic,) if any(dynamic) else None, strict=False)
     return Captured(program, results[-1], calls)
 

@@ -141,6 +141,8 @@ class _Replay:
         elif isinstance(op, OpOverload) and needs_node(op, expected):
             try:
                 recorder.call(op, args, dict(kwargs), expected)
+                if _is_cast_to_float32(op, expected, recorder.origin):
+                    recorder.argument(expected).meta["is_cast"] = True
             except NoRule as refusal:
                 writes = isinstance(refusal, NeedsFunctionalization) or schema_of(op).is_mutable
                 if writes and not self._captured.is_functional:
@@ -183,6 +185,11 @@ class _Replay:
             raise
         except NoRule as refusal:
             raise UnsupportedError(f"The model can't be lowered: {refusal}.{self._recorder.origin.cite()}") from None
+
+
+def _is_cast_to_float32(op: OpOverload, result: Any, origin: Origin) -> bool:
+    """In a float32 model `x.float()` leaves no node. Only the source text tells it from `x.to(y.dtype)`."""
+    return schema_of(op).name == "aten::to" and result.dtype == torch.float32 and "float" in (origin.text or "float")
 
 
 def _origin(node: fx.Node) -> Origin:

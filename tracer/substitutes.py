@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from fx2trt.tracer import acc_ops
-from fx2trt.tracer.decompositions import calculus, grids, losses, norms, statistics
+from fx2trt.tracer.decompositions import calculus, grids, losses, norms, quantization, statistics
 from fx2trt.tracer.decompositions.ranges import spaced
 from fx2trt.tracer.registry import Function, aten
 from fx2trt.tracer.torch_internals import expression_of
@@ -95,6 +95,7 @@ SUBSTITUTES: dict[Any, Callable[..., Any]] = {
     F.avg_pool3d: _global_pool(F.adaptive_avg_pool3d, 3),
     F.max_pool2d: _global_pool(F.adaptive_max_pool2d, 2),
     F.max_pool3d: _global_pool(F.adaptive_max_pool3d, 3),
+    **quantization.SUBSTITUTES,
     torch.gradient: _written_out(calculus.gradient),
     **dict.fromkeys((torch.cov, torch.Tensor.cov), _written_out(statistics.cov)),
     **dict.fromkeys((torch.corrcoef, torch.Tensor.corrcoef), _written_out(statistics.corrcoef)),

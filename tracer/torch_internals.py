@@ -11,6 +11,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._library.custom_ops import CustomOpDef
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
+from torch.ao.quantization.fx import _decomposed  # noqa: F401 - it defines the ops of PT2E
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, statically_known_true
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -31,6 +32,8 @@ __all__ = [
     "statically_known_true",
     "unset_fake_temporarily",
 ]
+
+quantized_decomposed: Any = torch.ops.quantized_decomposed
 
 
 def schema_of(op: OpOverload) -> torch.FunctionSchema:

@@ -82,6 +82,7 @@ def _record(
     sink_constants(recorder.graph)
     module = AccModule(recorder.attributes, recorder.graph)
     module.meta.update(signature=normalized.signature, sizes=sizes, state=normalized.state)
+    module.meta["example"] = [tensor.detach() for tensor in example.tensors] if example.has_data else None
     return module.eval(), recorder, shape_env
 
 

@@ -41,6 +41,15 @@ def _parser() -> argparse.ArgumentParser:
     )
     lower.add_argument("-o", "--output", type=Path, required=True, help="where to write the plan")
     lower.add_argument("--random-weights", action="store_true", help="download no weights for a named model")
+    lower.add_argument("--precision", choices=["fp32", "fp16", "bf16", "int8", "fp8"], help="default: the model's own")
+    lower.add_argument(
+        "--samples", type=Path, metavar="FILE", help="real inputs from torch.save, to calibrate, guard and verify on"
+    )
+    lower.add_argument(
+        "--keep-fp32", action="extend", nargs="+", default=[], metavar="NAME", help="module paths, patterns or nodes"
+    )
+    lower.add_argument("--no-overflow-guard", dest="overflow_guard", action="store_false", help="measure no ranges")
+    lower.add_argument("--tolerance", type=float, help="the error that verification allows")
     lower.add_argument("--no-verify", dest="verify", action="store_false", help="don't compare with eager")
     lower.add_argument("--no-tf32", dest="tf32", action="store_false", help="keep float32 products exact")
     lower.add_argument("--device", help="a GPU, or cpu to verify in the reference evaluator")

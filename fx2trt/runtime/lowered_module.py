@@ -20,6 +20,8 @@ class LoweredModule(nn.Module):
         self.signature = signature
         self.verified_error: float | None = None
         """The largest error that verification found, relative to an output's scale."""
+        self.kept_in_fp32: list[Any] = []
+        """The nodes that `lower_precision` passed over, each with its `node` name, `op`, `origin` and `reason`."""
         for index, tensor in enumerate(state):
             self.register_buffer(f"state{index}", tensor.to(engine.device))
         self.eval()
@@ -33,6 +35,8 @@ class LoweredModule(nn.Module):
         outputs = zip(engine.output_names, engine.output_dtypes, engine.output_shapes, strict=True)
         for (name, dtype, shape), path in zip(outputs, self.signature.output_paths, strict=True):
             lines.append(f"  out  {name}: {str(dtype).removeprefix('torch.')} {list(shape)}, {path}")
+        if self.kept_in_fp32:
+            lines.append(f"{len(self.kept_in_fp32)} node(s) stay in float32; kept_in_fp32 says why.")
         place = "in the reference evaluator, not on a GPU" if engine.device.type == "cpu" else f"on {engine.device}"
         if self.verified_error is None:
             return "\n".join([*lines, "Not verified."])
