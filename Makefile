@@ -5,7 +5,7 @@ JOBS ?= 2
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 
-.PHONY: demo test lint format test-gpu test-oldest-torch conformance sweep
+.PHONY: demo test lint format test-gpu test-oldest-torch conformance sweep accuracy
 
 demo: $(READY)  ## Lower a pretrained ResNet-50 and compare it with eager
 	$(BIN)/python examples/demo.py
@@ -33,6 +33,9 @@ conformance: $(READY)  ## ONNX's node cases against the reference evaluator
 
 sweep: $(READY)  ## All of PyTorch's op_db; rewrites docs/operators.md and the list of refusals
 	$(BIN)/python -m tests.op_db.sweep --jobs $(JOBS) --write
+
+accuracy: $(READY)  ## Pretrained models in each lower precision, against float32 eager
+	$(BIN)/python -m benchmarks.accuracy $(MODELS)
 
 $(READY): pyproject.toml setup.py $(CONSTRAINTS)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

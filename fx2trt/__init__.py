@@ -21,8 +21,9 @@ from fx2trt.errors import (
 if TYPE_CHECKING:
     from fx2trt.backend import trt
     from fx2trt.converters import CONVERTERS, tensorrt_converter
+    from fx2trt.divergence import Divergence
     from fx2trt.interpreter import TRTInterpreter, TRTInterpreterResult
-    from fx2trt.lower import lower_to_trt
+    from fx2trt.lower import find_divergence, lower_to_trt
     from fx2trt.precision import LowerPrecision
     from fx2trt.runtime import LoweredModule, TRTModule
     from fx2trt.specs import InputTensorSpec
@@ -35,6 +36,7 @@ __all__ = [
     "ArchiveError",
     "BackendError",
     "BuildError",
+    "Divergence",
     "ExecutionError",
     "Fx2TrtError",
     "Fx2TrtWarning",
@@ -46,6 +48,7 @@ __all__ = [
     "TRTInterpreterResult",
     "TRTModule",
     "UnsupportedError",
+    "find_divergence",
     "lower_to_trt",
     "tensorrt_converter",
     "trt",
@@ -53,12 +56,14 @@ __all__ = [
 
 _HOMES = {
     "CONVERTERS": "converters",
+    "Divergence": "divergence",
     "InputTensorSpec": "specs",
     "LowerPrecision": "precision",
     "LoweredModule": "runtime",
     "TRTInterpreter": "interpreter",
     "TRTInterpreterResult": "interpreter",
     "TRTModule": "runtime",
+    "find_divergence": "lower",
     "lower_to_trt": "lower",
     "tensorrt_converter": "converters",
     "trt": "backend",

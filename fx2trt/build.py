@@ -1,6 +1,7 @@
 """Runs NVIDIA's builder on a network."""
 
 import contextlib
+import logging
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
@@ -30,6 +31,8 @@ def build_plan(
         with on_device, Capture(echo=network.echo, helpers=True) as log:
             config = _configure(network.builder, profiles, workspace, tf32)
             config.progress_monitor = progress
+            if network.echo == logging.DEBUG:  # The log then lists each kernel, with its types.
+                config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
             plan = network.builder.build_serialized_network(network.definition, config)
         if plan is None or log.errors:
             raise BuildError(f"The engine failed to build. {log.explanation()}{network.cite(log.explanation())}")

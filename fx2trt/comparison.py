@@ -7,6 +7,8 @@ import torch
 TOLERANCES = {torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 1e-1}
 """The error that verification allows, relative to an output's scale, by the model's lowest precision."""
 TF32_TOLERANCE = 2e-2
+QUANTIZED_TOLERANCES = {torch.int8: 0.5, torch.float8_e4m3fn: 0.6}
+"""Likewise for a model with quantised products. So wide a tolerance is backed by a check of each node."""
 
 
 def scale_of(expected: torch.Tensor) -> float:

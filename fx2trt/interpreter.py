@@ -12,7 +12,8 @@ from fx2trt.build import build_plan
 from fx2trt.devices import choose_device
 from fx2trt.errors import Fx2TrtWarning, InputError, UnsupportedError
 from fx2trt.network import Network, refusals
-from fx2trt.precision import LowerPrecision, require_precision
+from fx2trt.passes.quantized_tensors import require_dequantized
+from fx2trt.precision import LowerPrecision, apply_precision
 from fx2trt.reference import ReferenceEngine
 from fx2trt.runtime.engines import deserialize
 from fx2trt.specs import InputTensorSpec, count_profiles
@@ -37,6 +38,7 @@ class TRTInterpreter:
         module: A graph from `acc_tracer.trace`. Another GraphModule is traced first.
         input_specs: A spec for each input tensor.
         explicit_batch_dimension: Must be True.
+        explicit_precision: Either value serves: the graph's dtypes and quantisation are always obeyed.
         logger_level: The trt.ILogger.Severity from which TensorRT's messages are printed.
     """
 
@@ -45,7 +47,7 @@ class TRTInterpreter:
         module: fx.GraphModule,
         input_specs: Sequence[InputTensorSpec],
         explicit_batch_dimension: bool = True,
-        *,
+        explicit_precision: bool = False,
         logger_level: Any = None,
     ) -> None:
         if not isinstance(module, fx.GraphModule):
@@ -88,13 +90,15 @@ class TRTInterpreter:
             warnings.warn(
                 "max_batch_size has no effect here: input_specs give the shapes.", Fx2TrtWarning, stacklevel=2
             )
-        require_precision(self.module.graph, lower_precision)
+        require_dequantized(self.module.graph)
+        examples = [] if self.module.example is None else [self.module.example]
+        module = apply_precision(self.module, lower_precision, examples).module
         device = choose_device(device, [spec.device for spec in self.input_specs])
         specs = [*self.input_specs, *InputTensorSpec.from_tensors(self.module.state)]
         if self.network.num_inputs or self.network.num_layers:  # Left by an earlier run.
             self._network = Network(self._network.echo)
         network = self._network
-        network.convert(self.module, specs)
+        network.convert(module, specs)
 
         named = list(zip(network.input_names, specs, strict=True))
         profiles = [

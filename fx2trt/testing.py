@@ -102,7 +102,7 @@ def assert_converts(
         if len(examples) > 1:
             _check(examples, ops, absent_ops, tolerance)
     except AccuracyError as error:
-        raise AssertionError(str(error).rpartition("\n")[0]) from None
+        raise AssertionError(str(error)) from None
 
 
 def assert_refuses(

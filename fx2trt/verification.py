@@ -45,28 +45,40 @@ class Verifier:
         self, tensors: Sequence[torch.Tensor], actual: Sequence[torch.Tensor], run: EagerRun | None = None
     ) -> float:
         """Returns the largest relative error of `actual`, the outputs for `tensors`, or raises AccuracyError."""
-        signature, graph = self.traced.signature, self.traced.graph
-        shapes = ", ".join(str(tuple(tensor.shape)) for tensor in tensors)
-        expected = (run or self.run_eagerly(tensors)).flat_outputs(signature)
-        if expected is None:
-            raise AccuracyError(f"On inputs of shapes {shapes}, the model's result is not structured as it was traced.")
-
-        worst = 0.0
-        for index, (ours, theirs, is_random) in enumerate(zip(actual, expected, random_outputs(graph), strict=True)):
-            problem = layout_difference(ours, theirs)
-            if not problem and not is_random:
-                error = self._error(tensors, index, ours, theirs)
-                worst = max(worst, error)
-                if error > self.tolerance:
-                    problem = _describe(ours, theirs, error, self.tolerance)
-            if problem:
+        run = run or self.run_eagerly(tensors)
+        errors = self.errors(tensors, actual, run)
+        for index, (error, ours, theirs) in enumerate(zip(errors, actual, self._expected(tensors, run), strict=True)):
+            if error > self.tolerance:
+                problem = layout_difference(ours, theirs) or _describe(ours, theirs, error, self.tolerance)
                 raise AccuracyError(
-                    f"The lowered model disagrees with eager PyTorch on inputs of shapes {shapes}: "
-                    f"{signature.output_paths[index]} {problem}.{origin_of(outputs_of(graph)[index]).cite()}\n"
-                    "Check any converters of your own. If the model is just sensitive to rounding, pass "
-                    "tf32=False or a larger tolerance."
+                    f"The lowered model disagrees with eager PyTorch on inputs of shapes {_shapes(tensors)}: "
+                    f"{self.traced.signature.output_paths[index]} {problem}."
+                    f"{origin_of(outputs_of(self.traced.graph)[index]).cite()}"
                 )
-        return worst
+        return max(errors)
+
+    def errors(self, tensors: Sequence[torch.Tensor], actual: Sequence[torch.Tensor], run: EagerRun) -> list[float]:
+        """The relative error of each output; infinite for a wrong shape or dtype."""
+        outputs = zip(actual, self._expected(tensors, run), random_outputs(self.traced.graph), strict=True)
+        return [
+            math.inf if layout_difference(ours, theirs) else 0.0 if is_random else self._error(tensors, i, ours, theirs)
+            for i, (ours, theirs, is_random) in enumerate(outputs)
+        ]
+
+    def first_failure(
+        self, tensors: Sequence[torch.Tensor], actual: Sequence[torch.Tensor], run: EagerRun
+    ) -> int | None:
+        """The position of the first output that is beyond the tolerance."""
+        errors = self.errors(tensors, actual, run)
+        return next((index for index, error in enumerate(errors) if error > self.tolerance), None)
+
+    def _expected(self, tensors: Sequence[torch.Tensor], run: EagerRun) -> list[torch.Tensor]:
+        expected = run.flat_outputs(self.traced.signature)
+        if expected is None:
+            raise AccuracyError(
+                f"On inputs of shapes {_shapes(tensors)}, the model's result is not structured as it was traced."
+            )
+        return expected
 
     def _error(self, tensors: Sequence[torch.Tensor], index: int, ours: torch.Tensor, theirs: torch.Tensor) -> float:
         error = relative_error(ours, theirs, self.scale(theirs) if theirs.is_floating_point() else None)
@@ -123,6 +135,10 @@ class Verifier:
             )
         except (IndexError, RuntimeError):  # Our indices are out of range.
             return math.inf
+
+
+def _shapes(tensors: Sequence[torch.Tensor]) -> str:
+    return ", ".join(str(tuple(tensor.shape)) for tensor in tensors)
 
 
 def _input_of(node: fx.Node) -> fx.Node:

@@ -192,13 +192,9 @@ def test_an_op_without_a_converter_cites_its_line_and_module():
         lower(nn.Sequential(LINEAR, Head()), X)
 
 
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [({"lower_precision": "fp16"}, "model.half"), ({"explicit_batch_dimension": False}, "implicit batch")],
-)
-def test_what_cannot_be_done_is_refused(options, message):
-    with pytest.raises(UnsupportedError, match=message):
-        lower(LINEAR, X, **options)
+def test_implicit_batch_is_refused():
+    with pytest.raises(UnsupportedError, match="implicit batch"):
+        lower(LINEAR, X, explicit_batch_dimension=False)
 
 
 @pytest.mark.parametrize("options", [{"save_timing_cache": True}, {"cuda_graph_batch_size": 2}])

@@ -1,8 +1,9 @@
-"""Rewrites of a traced graph that leave its results as they are."""
+"""Rewrites of a traced graph. Those here leave its results as they are; `fx2trt.precision` applies the others."""
 
 from fx2trt.passes.batch_norm import fold_batch_norms
 from fx2trt.passes.constants import fold_constants
 from fx2trt.passes.doubles import narrow_scalar_doubles, truncate_doubles
+from fx2trt.passes.quantized_tensors import resolve_quantized_tensors
 from fx2trt.passes.small_integers import widen_small_integers
 from fx2trt.tracer.acc_module import AccModule
 from fx2trt.tracer.graphs import remove_dead_code
@@ -20,7 +21,7 @@ __all__ = [
 def optimize(module: AccModule, *, truncate_double: bool = False) -> None:
     """Applies every pass to `module`, in place. `truncate_double` alone changes results, by rounding."""
     doubles = truncate_doubles if truncate_double else narrow_scalar_doubles
-    for rewrite in (fold_constants, fold_batch_norms, doubles, widen_small_integers):
+    for rewrite in (resolve_quantized_tensors, fold_constants, fold_batch_norms, doubles, widen_small_integers):
         rewrite(module)
         remove_dead_code(module.graph)
     module.recompile()

@@ -7,7 +7,7 @@ from torch import fx
 
 from fx2trt.backend import has_gpu
 from fx2trt.converters.support import refusal
-from fx2trt.tracer import acc_utils
+from fx2trt.tracer import acc_ops, acc_utils
 from fx2trt.tracer.acc_module import AccModule
 from fx2trt.tracer.graphs import attribute_of, is_random, tensors_in, with_values
 from fx2trt.tracer.origin import origin_of
@@ -44,11 +44,20 @@ def fold_constants(module: AccModule) -> None:
 
     for node, value in values.items():
         if node.op != "get_attr" and isinstance(value, torch.Tensor) and any(user not in values for user in node.users):
-            node.replace_all_uses_with(add_constant(module, value, node))
+            constant = add_constant(module, value, node)
+            constant.meta["is_cast"] = _is_marked_as_cast(node)
+            node.replace_all_uses_with(constant)
+
+
+def _is_marked_as_cast(node: fx.Node) -> bool:
+    sources = node.all_input_nodes
+    return bool(node.meta.get("is_cast")) or (len(sources) == 1 and _is_marked_as_cast(sources[0]))
 
 
 def _is_pure(node: fx.Node) -> bool:
-    """Users' own ops are left to their converters."""
+    """Users' own ops are left to their converters, and quantised weights are to stay so."""
+    if node.target is acc_ops.dequantize and getattr(node.kwargs.get("acc_out_ty"), "qparams", None):
+        return False
     if isinstance(node.target, OpOverload):
         is_torchs = node.target.namespace in ("aten", "prims")
     else:

@@ -16,10 +16,17 @@ from fx2trt.tracer.graphs import attribute_of, inputs_of, outputs_of, with_value
 from fx2trt.tracer.origin import origin_of
 from fx2trt.tracer.registry import ACC_OPS, Function
 
+_QUANTIZATION = (acc_ops.quantize_per_tensor, acc_ops.quantize_per_channel, acc_ops.dequantize)
+
 
 def dtype_of(node: fx.Node) -> torch.dtype | None:
     value = node.meta.get("val")
     return value.dtype if isinstance(value, torch.Tensor) else None
+
+
+def dequantizes(node: fx.Node) -> bool:
+    """Whether `node` becomes a dequantise layer."""
+    return node.target is acc_ops.dequantize and bool(getattr(node.kwargs.get("acc_out_ty"), "qparams", None))
 
 
 def add_call(op: Function, dtype: torch.dtype, input: fx.Node, **kwargs: Any) -> fx.Node:
@@ -80,6 +87,8 @@ class Retyping:
         if node.target is acc_ops.getitem:  # A part of a tuple is as the op that made the tuple left it.
             source = node.all_input_nodes[0]
             return dtype_of(source) is not None or self._is_ours(source)
+        if node.target in _QUANTIZATION:  # Their int8 is TensorRT's own.
+            return torch.int8 not in self._replacements
         return node.target in ACC_OPS and ACC_OPS[node.target].is_builtin
 
     def _replaced(self, source: fx.Node) -> fx.Node:

@@ -48,6 +48,24 @@ class Program:
                 for name, value in self.graph.outputs.items()
             }
 
+    def stream(self, inputs: Mapping[str, Tensor]) -> tuple[set[str], Iterator[tuple[str, Tensor]]]:
+        """The names of the tensors that a run computes outside loops and conditionals, and each as it comes."""
+        self._check_inputs(inputs)
+        given = {value: inputs[name].to("cpu", STORAGE[value.dtype]) for name, value in self.graph.inputs.items()}
+
+        def run() -> Iterator[tuple[str, Tensor]]:
+            values, interpreter = Values(given), DataInterpreter()
+            yield from ((value.name, tensor) for value, tensor in given.items())
+            for step, last_uses in self._block.steps:
+                with _plain_torch():
+                    results = interpreter.step(step, values)
+                values.update(results)
+                yield from ((value.name, tensor) for value, tensor in results.items())
+                for value in last_uses:
+                    values.pop(value, None)
+
+        return {*inputs, *(value.name for step, _ in self._block.steps for value in step.outputs)}, run()
+
     def output_shapes(self, shapes: Mapping[str, Shape], sizes: Mapping[str, Tensor]) -> dict[str, Shape]:
         """From the shapes of all inputs and the values of the shape inputs; -1 where data decides."""
         given = Values(

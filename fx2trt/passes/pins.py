@@ -1,0 +1,59 @@
+"""Finds the nodes that `keep_fp32` names."""
+
+import warnings
+from collections.abc import Collection
+from fnmatch import fnmatchcase
+from typing import Any
+
+from torch import fx, nn
+
+from fx2trt.errors import Fx2TrtWarning, InputError
+from fx2trt.tracer.graphs import calls_in
+from fx2trt.tracer.mappings import is_module_class
+from fx2trt.tracer.origin import origin_of
+
+
+def pinned_nodes(graph: fx.Graph, model: nn.Module, pins: Collection[Any]) -> set[fx.Node]:
+    """Each pin is a module, a module class, a pattern of module paths, an op, or the name of a node."""
+    if not isinstance(pins, list | tuple | set | frozenset):
+        raise InputError(f"keep_fp32 must be a list of modules, ops or names, not a {type(pins).__name__}.")
+    pinned: set[fx.Node] = set()
+    for pin in pins:
+        paths = _paths(pin, model)
+        nodes = [node for node in calls_in(graph) if _is_within(node, paths) or _is_named(node, pin)]
+        if isinstance(pin, str | nn.Module) and not (nodes or paths):
+            shown = repr(pin) if isinstance(pin, str) else f"a {type(pin).__name__}"
+            raise InputError(f"keep_fp32 holds {shown}, which is no module of the model and no node of its graph.")
+        if not nodes:
+            name = pin if isinstance(pin, str) else getattr(pin, "__name__", type(pin).__name__)
+            message = f"{name} in keep_fp32 has no effect: no op of the graph comes from it."
+            warnings.warn(message, Fx2TrtWarning, stacklevel=4)
+        pinned.update(nodes)
+    return pinned
+
+
+def _paths(pin: Any, model: nn.Module) -> list[str]:
+    if not (isinstance(pin, str) or callable(pin)):
+        raise InputError(f"keep_fp32 holds {pin!r}; it takes modules, their classes and paths, ops and node names.")
+
+    def matches(path: str, module: nn.Module) -> bool:
+        if isinstance(pin, str):
+            return fnmatchcase(path, pin)
+        return isinstance(module, pin) if is_module_class(pin) else module is pin
+
+    modules = list(model.named_modules(remove_duplicate=False))
+    found = [module for path, module in modules if matches(path, module)]
+    # A module that is registered twice is traced under either path.
+    return [path for path, module in modules if any(module is other for other in found)]
+
+
+def _is_within(node: fx.Node, paths: Collection[str]) -> bool:
+    own = f"{origin_of(node).module_path}."
+    return any(not path or own.startswith(f"{path}.") for path in paths)
+
+
+def _is_named(node: fx.Node, pin: Any) -> bool:
+    if isinstance(pin, str):
+        return node.name == pin
+    # By name, so that `F.linear` means `acc_ops.linear`.
+    return node.target is pin or getattr(pin, "__name__", None) == getattr(node.target, "__name__", node.target)

@@ -1,0 +1,70 @@
+"""Runs a graph in eager, and shows the value of each node on the way."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from fx2trt.tracer.acc_module import AccModule
+from fx2trt.tracer.graphs import attribute_of, inputs_of, with_values
+
+Call = Sequence[torch.Tensor]
+"""The tensors of one call's arguments."""
+
+
+class Environment(dict[fx.Node, Any]):
+    """The values that nodes still to come will read."""
+
+    def __init__(self, graph: fx.Graph, inputs: Sequence[torch.Tensor]) -> None:
+        super().__init__(zip(inputs_of(graph), inputs, strict=True))
+        self._last_users = {source: node for node in graph.nodes for source in node.all_input_nodes}
+
+    def compute(self, node: fx.Node, prepare: Callable[[Any], Any] = lambda value: value) -> Any:
+        """What `node` gives in eager, with `prepare` applied to the value of each of its sources."""
+        if node.op == "placeholder":
+            return self[node]
+        if node.op == "get_attr":
+            return attribute_of(node)
+        args, kwargs = with_values((node.args, node.kwargs), lambda source: prepare(self[source]))
+        if node.op == "output":
+            return args[0]
+        if node.op == "call_method":
+            return getattr(args[0], str(node.target))(*args[1:], **kwargs)
+        function: Any = attribute_of(node) if node.op == "call_module" else node.target
+        return function(*args, **kwargs)
+
+    def advance(self, node: fx.Node, value: Any) -> None:
+        self[node] = value
+        for source in node.all_input_nodes:
+            if self._last_users[source] is node:
+                del self[source]
+
+
+@contextlib.contextmanager
+def undisturbed(tensors: Call) -> Iterator[None]:
+    """Leaves no gradients, and the random state as it was."""
+    with torch.no_grad(), torch.random.fork_rng({tensor.device for tensor in tensors if tensor.is_cuda}):
+        yield
+
+
+def observe(module: AccModule, calls: Sequence[Call], watch: Callable[[fx.Node, Any, Environment], None]) -> None:
+    """Calls `watch(node, its value, the values of its sources)` for each node, in each of `calls`."""
+
+    def run(*inputs: torch.Tensor) -> Any:
+        values = Environment(module.graph, inputs)
+        for node in module.graph.nodes:
+            value = values.compute(node)
+            watch(node, value, values)
+            values.advance(node, value)
+        return value
+
+    for tensors in calls:
+        with undisturbed(tensors):
+            module.signature.call(run, [*tensors, *module.state])
+
+
+def peak_of(tensor: torch.Tensor) -> float:
+    """The largest finite magnitude."""
+    return float(tensor.nan_to_num(0.0, 0.0, 0.0).abs().max()) if tensor.numel() else 0.0

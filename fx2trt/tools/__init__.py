@@ -1,0 +1,1 @@
+"""Tools under the names that the classic fx2trt gave them."""

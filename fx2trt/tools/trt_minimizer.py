@@ -1,0 +1,107 @@
+"""The search of `fx2trt.find_divergence`, with the classic minimizer's interface."""
+
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+
+from fx2trt.divergence import Step, Walk
+from fx2trt.errors import Fx2TrtWarning, InputError
+from fx2trt.interpreter import TRTInterpreter
+from fx2trt.passes.running import undisturbed
+from fx2trt.specs import InputTensorSpec
+from fx2trt.tracer import acc_tracer
+from fx2trt.tracer.acc_module import AccModule
+from fx2trt.tracer.graphs import calls_in
+
+_TRAVERSALS = ("sequential", "binary", "accumulate")
+
+
+@dataclass
+class TensorRTMinizerSetting:
+    """So spelt in the classic fx2trt."""
+
+    explicit_batch_dimension: bool = True
+    use_experimental_rt: bool = False
+    traverse_method: str = "sequential"
+    """One run shows every node, so "binary" equals "sequential". "accumulate" implies `accumulate_error`."""
+    find_all: bool = False
+    accumulate_error: bool = False
+    """Eager computes each node from the model's inputs, instead of from the network's own operands."""
+    return_intermediate: bool = False
+    """`run_nodes` compares each of its nodes, instead of the last."""
+
+
+class TensorRTMinimizer:
+    """Holds each node of a graph's network, computed in the reference evaluator, against eager.
+
+    `compare_fn(eager, network, names)` returns a score and whether the two agree. Scores are kept in `results`.
+    """
+
+    def __init__(
+        self,
+        module: fx.GraphModule,
+        sample_input: Sequence[torch.Tensor],
+        compare_fn: Callable[[Any, Any, list[str]], tuple[float, bool]],
+        settings: TensorRTMinizerSetting | None = None,
+        max_batch_size: int | None = None,
+        lower_fn: Callable[..., Any] | None = None,
+    ) -> None:
+        self.settings = settings or TensorRTMinizerSetting()
+        unused = {
+            "max_batch_size": max_batch_size is not None,
+            "lower_fn": lower_fn is not None,
+            "use_experimental_rt": self.settings.use_experimental_rt,
+        }
+        for name in filter(unused.get, unused):
+            warnings.warn(f"{name} has no effect here.", Fx2TrtWarning, stacklevel=2)
+        traced = module if isinstance(module, AccModule) else acc_tracer.trace(module, sample_input)
+        self._tensors = traced.signature.parameters.flatten(sample_input, {})
+        specs = InputTensorSpec.from_tensors(self._tensors)
+        interpreter = TRTInterpreter(traced, specs, self.settings.explicit_batch_dimension)
+        self.module, self.compare_fn = interpreter.module, compare_fn
+        self.results: dict[tuple[str, ...], float] = {}
+        self._walk = Walk(self.module, self.module, interpreter.input_specs)
+
+    def get_nodes(self, start: str | None = None, end: str | None = None, enable_print: bool = False) -> list[fx.Node]:
+        """The ops from the one named `start` to the one named `end`, both included."""
+        nodes = list(calls_in(self.module.graph))
+        names = [node.name for node in nodes]
+        for name in {start, end} - {None, *names}:
+            raise InputError(f"The graph has no op named {name!r}.")
+        nodes = nodes[names.index(start) if start else 0 : names.index(end) + 1 if end else None]
+        if enable_print:
+            print(f"Nodes from {start} to {end}: {nodes}")
+        return nodes
+
+    def minimize(self, start: str | None = None, end: str | None = None) -> set[fx.Node]:
+        """The first node that `compare_fn` rejects, or with `find_all` each one."""
+        if self.settings.traverse_method not in _TRAVERSALS:
+            raise InputError(f"traverse_method is {self.settings.traverse_method!r}; it must be one of {_TRAVERSALS}.")
+        accumulates = self.settings.accumulate_error or self.settings.traverse_method == "accumulate"
+        return set(self._rejected(self.get_nodes(start, end), accumulates, self.settings.find_all))
+
+    def run_nodes(self, start: str | None = None, end: str | None = None) -> None:
+        """Compares what these nodes give in the whole network with eager, and prints any mismatch."""
+        nodes = self.get_nodes(start, end)
+        for node in self._rejected(nodes if self.settings.return_intermediate else nodes[-1:], True, True):
+            print(f"Result mismatch for {node.name}: {self.results[node.name,]}")
+
+    def _rejected(self, nodes: Sequence[fx.Node], accumulates: bool, finds_all: bool) -> list[fx.Node]:
+        wanted, rejected = set(nodes), list[fx.Node]()
+
+        def judged(steps: Iterator[Step]) -> Any:
+            for step in steps:
+                eager = step.accumulated if accumulates else step.local
+                if step.node in wanted and eager is not None and (finds_all or not rejected):
+                    self.results[step.node.name,], agrees = self.compare_fn(eager, step.network, [step.node.name])
+                    rejected.extend([] if agrees else [step.node])
+            return step.network
+
+        with undisturbed(self._tensors):
+            inputs = [*self._tensors, *self.module.state]
+            self.module.signature.call(lambda *given: judged(self._walk.steps(given)), inputs)
+        return rejected
