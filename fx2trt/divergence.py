@@ -21,7 +21,7 @@ from fx2trt.tracer.acc_module import AccModule
 from fx2trt.tracer.graphs import is_random, leaves, name_of, outputs_of, tensors_in, with_values
 from fx2trt.tracer.origin import Origin, origin_of
 from fx2trt.tracer.registry import ACC_OPS
-from fx2trt.verification import Verifier
+from fx2trt.verification import Verifier, error_of_picks
 
 Cause = Literal["converter", "overflow", "rounding", "trace", "engine"]
 
@@ -168,7 +168,7 @@ def _in_float32(node: fx.Node, values: Environment) -> Any:
 
     exact = values.compute(node, lambda value: tuple(map(widened, value)) if type(value) is tuple else widened(value))
     dtypes = iter(tensor.dtype for tensor in tensors_in(node.meta["val"]))
-    return map_aggregate(exact, lambda tensor: tensor.to(next(dtypes)))  # type: ignore[arg-type, union-attr]
+    return map_aggregate(exact, lambda tensor: tensor.to(next(dtypes)))  # type: ignore[union-attr]
 
 
 class _EagerSteps:
@@ -209,16 +209,9 @@ def local_error(step: Step) -> tuple[float, float]:
             noise = max(map(_magnitude, operands), default=0.0) * torch.finfo(torch.float32).eps * _NOISE_STEPS
             error = min(error, relative_error(ours, theirs, noise / tolerance))
         elif error > tolerance and node.target in ACC_OPS and (picks := ACC_OPS[node.target].picks):
-            error = _error_of_picks(picks, ours, theirs, with_values(node.kwargs, step.operands.__getitem__))
+            error = error_of_picks(picks, ours, theirs, with_values(node.kwargs, step.operands.__getitem__))
         errors.append(error)
     return max(errors), tolerance
-
-
-def _error_of_picks(picks: Any, ours: torch.Tensor, theirs: torch.Tensor, kwargs: Any) -> float:
-    try:
-        return relative_error(picks(ours, **kwargs), picks(theirs, **kwargs))
-    except (IndexError, RuntimeError):  # Our indices are out of range.
-        return math.inf
 
 
 def _magnitude(tensor: torch.Tensor) -> float:

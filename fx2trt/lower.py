@@ -1,5 +1,6 @@
 """From a model to a module that runs its engine."""
 
+import functools
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import torch
 
 from fx2trt import passes, shapes
-from fx2trt.backend import trt
+from fx2trt.backend import has_gpu, trt
 from fx2trt.comparison import QUANTIZED_TOLERANCES, TF32_TOLERANCE, TOLERANCES
 from fx2trt.devices import choose_device
 from fx2trt.divergence import Divergence, Walk, search
@@ -151,7 +152,7 @@ def find_divergence(
     _require_positive(tolerance)
     if not example.has_data:
         raise InputError("Example inputs without data can't be compared. Pass real tensors.")
-    device = choose_device(device, [tensor.device for tensor in example.tensors])
+    device = choose_device(device or (None if has_gpu() else "cpu"), [tensor.device for tensor in example.tensors])
     traced = trace_example(example, input_specs)
     passes.optimize(traced, truncate_double=truncate_double)
     calibration = _calibration_calls(example, traced, calibration_inputs)
@@ -224,9 +225,11 @@ def _verify(
     if not verifier.example.has_data:
         raise InputError("Example inputs without data can't be verified. Pass real tensors, or verify=False.")
 
+    walk = functools.cache(lambda: Walk(module, verifier.traced, specs))
+
     def culprit(tensors: Call, outputs: Sequence[torch.Tensor] | None = None) -> Divergence | None:
         try:
-            return search(Walk(module, verifier.traced, specs), verifier, tensors, outputs)
+            return search(walk(), verifier, tensors, outputs)
         except EvaluationError as error:  # A GPU runs layers that the evaluator does not, such as plugins.
             warnings.warn(f"The network can't be checked node by node. {error}", Fx2TrtWarning, stacklevel=4)
             return None
@@ -238,9 +241,9 @@ def _verify(
             errors.append(verifier.verify(tensors, outputs, run))
         except AccuracyError as error:
             raise _blaming(str(error), culprit(tensors, outputs)) from None
-    # The tolerance that quantisation needs would let a broken layer through.
-    if quantized_types(module.graph) and (found := culprit(calls[0])) and found.cause == "converter":
-        raise _blaming("A node of the lowered model disagrees with eager PyTorch.", found)
+        # The tolerance that quantisation needs would let a broken layer through.
+        if quantized_types(module.graph) and (found := culprit(tensors)) and found.cause == "converter":
+            raise _blaming("A node of the lowered model disagrees with eager PyTorch.", found)
     return max(errors)
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import fx
@@ -129,12 +130,16 @@ class Verifier:
         indices = interpreter.env[node]
         if source is not node and indices is not interpreter.env[source][-1]:  # These are the values.
             return math.inf
-        try:
-            return relative_error(
-                *(picks(each.to(indices).reshape(indices.shape), **kwargs) for each in (ours, theirs))
-            )
-        except (IndexError, RuntimeError):  # Our indices are out of range.
-            return math.inf
+        ours, theirs = (each.to(indices).reshape(indices.shape) for each in (ours, theirs))
+        return error_of_picks(picks, ours, theirs, kwargs)
+
+
+def error_of_picks(picks: Callable[..., torch.Tensor], ours: torch.Tensor, theirs: torch.Tensor, kwargs: Any) -> float:
+    """How far apart the values are that two sets of indices select."""
+    try:
+        return relative_error(picks(ours, **kwargs), picks(theirs, **kwargs))
+    except (IndexError, RuntimeError):  # Our indices are out of range.
+        return math.inf
 
 
 def _shapes(tensors: Sequence[torch.Tensor]) -> str:

@@ -48,11 +48,13 @@ class Plan:
             return True
         computed = [source for source in sources if source.op != "get_attr"]
         are_low = all(source in self.low and not source.meta.get("is_cast") for source in computed)
-        return node.target in roles.FOLLOWERS and bool(computed) and are_low
+        return roles.follows(node) and bool(computed) and are_low
 
     def _decide(self, node: fx.Node, is_pinned: bool, ranges: Ranges | None) -> None:
         if reason := ("it is pinned" if is_pinned else chosen_by_model(node) or unfit_constant(node, self.dtype)):
             self.kept[node] = reason
+        elif node.target in roles.TRANSPOSED_CONVOLUTIONS and self.dtype == torch.bfloat16:
+            self.kept[node] = "TensorRT has no such layer in bfloat16"
         elif ranges and (reason := ranges.objection(node)):
             self.kept[node] = reason
             self.out_of_range.append(node)

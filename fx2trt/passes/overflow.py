@@ -11,7 +11,7 @@ from fx2trt.passes.roles import float_dtypes, sources_of
 from fx2trt.passes.running import Call, Environment, observe, peak_of
 from fx2trt.tracer import acc_ops
 from fx2trt.tracer.acc_module import AccModule
-from fx2trt.tracer.graphs import attribute_of, tensors_in
+from fx2trt.tracer.graphs import attribute_of, tensors_in, with_values
 
 HEADROOM = 4
 """How much larger, or smaller, than on the examples a tensor may get."""
@@ -39,15 +39,14 @@ class Ranges:
             self._scores[node] = max(self._scores.get(node, 0.0), self._peak_score(node, values))
 
     def _peak_score(self, attention: fx.Node, values: Environment) -> float:
-        query, key, mask, scale = (
-            values.get(x, x) for x in map(attention.kwargs.get, ("query", "key", "attn_mask", "scale"))
-        )
+        kwargs = with_values(attention.kwargs, values.__getitem__)
+        query, key, mask, scale = map(kwargs.get, ("query", "key", "attn_mask", "scale"))
         query = query * (max(query.shape[-1], 1) ** -0.5 if scale is None else scale)
         bias = peak_of(mask.clamp(min=0)) if mask is not None and mask.is_floating_point() else 0.0
         bound = peak_of(query.norm(dim=-1)) * peak_of(key.norm(dim=-1)) + bias
         if bound * HEADROOM <= self._type.max:
             return bound
-        if attention.kwargs.get("enable_gqa"):
+        if kwargs.get("enable_gqa"):
             key = key.repeat_interleave(query.shape[-3] // key.shape[-3], -3)
         return max(peak_of(query), peak_of(query @ key.mT) + bias)
 

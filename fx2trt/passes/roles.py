@@ -1,5 +1,6 @@
 """What each built-in op means for precision. An op that is named nowhere here stays in float32."""
 
+import math
 from typing import Any
 
 import torch
@@ -10,9 +11,10 @@ from fx2trt.tracer import acc_ops as ops
 from fx2trt.tracer.graphs import leaves, tensors_in
 
 CONVOLUTIONS = {ops.conv1d, ops.conv2d, ops.conv3d}
+TRANSPOSED_CONVOLUTIONS = {ops.conv_transpose1d, ops.conv_transpose2d, ops.conv_transpose3d}
 PRODUCTS: set[Any] = {
     *CONVOLUTIONS,
-    *(ops.conv_transpose1d, ops.conv_transpose2d, ops.conv_transpose3d),
+    *TRANSPOSED_CONVOLUTIONS,
     *(ops.linear, ops.matmul, ops.einsum, ops.scaled_dot_product_attention),
     *(ops.lstm, ops.gru, ops.rnn_tanh, ops.rnn_relu),
 }
@@ -28,7 +30,7 @@ MAX_POOLS: set[Any] = {
 }
 QUANTIZERS: set[Any] = {ops.quantize_per_tensor, ops.quantize_per_channel}
 
-FOLLOWERS: set[Any] = {
+_FOLLOWERS: set[Any] = {
     *VIEWS,
     *MAX_POOLS,
     *QUANTIZERS,
@@ -40,9 +42,19 @@ FOLLOWERS: set[Any] = {
     *(ops.add, ops.sub, ops.mul, ops.div, ops.neg, ops.abs, ops.maximum, ops.minimum, ops.clamp),
     *(ops.relu, ops.leaky_relu, ops.prelu, ops.elu, ops.selu, ops.gelu, ops.hardtanh, ops.hardsigmoid),
     *(ops.sigmoid, ops.tanh, ops.erf, ops.softsign),
-    *(ops.avg_pool1d, ops.avg_pool2d, ops.avg_pool3d, ops.interpolate),
+    ops.interpolate,
 }
-"""They lose no more than one rounding, so they compute in the type that their operands come in."""
+_AVERAGE_POOLS: dict[Any, int] = {ops.avg_pool1d: 1, ops.avg_pool2d: 2, ops.avg_pool3d: 3}
+_LONGEST_SHORT_SUM = 27
+
+
+def follows(node: fx.Node) -> bool:
+    """Whether `node` loses so little that it may compute in the type that its operands come in."""
+    if node.target not in _AVERAGE_POOLS:
+        return node.target in _FOLLOWERS
+    sizes = leaves(node.kwargs["kernel_size"])
+    sizes = sizes * _AVERAGE_POOLS[node.target] if len(sizes) == 1 else sizes
+    return all(isinstance(size, int) for size in sizes) and math.prod(sizes) <= _LONGEST_SHORT_SUM
 
 
 def sources_of(value: Any) -> list[fx.Node]:

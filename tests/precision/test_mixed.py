@@ -17,6 +17,7 @@ from fx2trt import (
     backend,
     build,
     lower_to_trt,
+    tensorrt_converter,
     trt,
 )
 from fx2trt.comparison import relative_error
@@ -71,6 +72,12 @@ def test_norms_softmax_and_sums_keep_their_precision(lower, layers, types, preci
     assert not any(layer.input() in results for layer in layers("CAST"))
 
 
+def test_only_a_small_average_pool_goes_low(lower, types):
+    model = nn.Sequential(nn.Conv2d(1, 1, 1), nn.AvgPool2d(2), nn.AvgPool2d(8))
+    lower(model, torch.randn(1, 1, 32, 32))
+    assert types("POOLING") == ["HALF", "FLOAT"]
+
+
 def test_weights_and_tables_are_stored_low(lower):
     model, ids = nn.Sequential(nn.Embedding(4000, 512), nn.LayerNorm(512), mlp(512)), torch.randint(4000, (2, 5))
     full, half = (len(lower(model, ids, precision=precision).engine.plan) for precision in (None, "fp16"))
@@ -93,7 +100,13 @@ def test_attention_written_out_still_fuses(lower, kernels):
     [
         (nn.LSTM(4, 3, bidirectional=True), (5, 2, 4)),
         (
-            nn.Sequential(nn.ConvTranspose2d(2, 2, 2, 2), nn.PReLU(), nn.Upsample(scale_factor=2), nn.AvgPool2d(3)),
+            nn.Sequential(
+                nn.ConvTranspose2d(2, 2, 2, 2),
+                nn.Conv2d(2, 2, 1),
+                nn.PReLU(),
+                nn.Upsample(scale_factor=2),
+                nn.AvgPool2d(3),
+            ),
             (2, 2, 3, 3),
         ),
         (Net(lambda m, x: (m.a(x).topk(2), m.a(x).split(2, 1), m.a(x) > 9, m.a(x).half()), a=nn.Linear(4, 4)), (2, 4)),
@@ -103,6 +116,13 @@ def test_attention_written_out_still_fuses(lower, kernels):
 )
 def test_other_ops(lower, model, shape, precision):
     assert 1e-5 < lower(model, torch.randn(shape), precision=precision, max_batch_size=6).verified_error < 3e-2
+
+
+@both
+def test_verification_catches_a_broken_layer(lower, registries, precision):
+    tensorrt_converter(acc_ops.relu)(lambda net, *, input, inplace: net.maximum(input, input * 0.5))
+    with pytest.raises(AccuracyError, match=r"(?s)'relu'.*in module '1'.*check its converter"):
+        lower(mlp(), torch.randn(4, 16), precision=precision)
 
 
 def test_the_models_own_casts_hold(lower, types):

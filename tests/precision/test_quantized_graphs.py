@@ -8,7 +8,7 @@ from torch.ao import quantization
 from torch.testing import assert_close
 
 from fx2trt import InputTensorSpec, LowerPrecision, TRTInterpreter, TRTModule, backend
-from fx2trt.testing import assert_converts, assert_refuses, dynamic
+from fx2trt.testing import as_module, assert_converts, assert_refuses, dynamic
 from fx2trt.tracer import acc_ops, acc_tracer
 from fx2trt.tracer.acc_utils import build_raw_tensor_meta
 from tests.hard_cases import Net
@@ -155,6 +155,29 @@ def test_modules_of_quantisation_aware_training(kind, layers):
     assert_converts(model.apply(quantization.disable_observer), x)
     assert len(layers("DEQUANTIZE")) == 2
     assert_converts(model.apply(quantization.disable_fake_quant), x, absent_ops={acc_ops.dequantize})
+
+
+def test_the_reference_model_of_fx_graph_mode(lower, layers):
+    from torch.ao.quantization import quantize_fx
+
+    observer = quantization.MinMaxObserver.with_args(dtype=torch.qint8, qscheme=torch.per_tensor_symmetric)
+    qconfig = quantization.QConfig(observer, quantization.default_per_channel_weight_observer)
+    config = quantization.backend_config.get_tensorrt_backend_config()
+    model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(16, 4)).eval()
+    x = torch.randn(2, 3, 6, 6)
+    prepared = quantize_fx.prepare_fx(
+        model, quantization.QConfigMapping().set_global(qconfig), (x,), backend_config=config
+    )
+    prepared(x)
+    converted = quantize_fx.convert_to_reference_fx(prepared, backend_config=config)
+    assert lower(converted, x, precision=None, max_batch_size=4).verified_error < 0.02
+    assert [layer.input().shape for layer in layers("CONSTANT", "DEQUANTIZE") if layer.inputs].count((4, 16)) == 1
+
+
+def test_an_exported_program():
+    x = torch.randn(2, 3)
+    program = torch.export.export(as_module(lambda x: PER_TENSOR["fake"](PER_TENSOR["tensor"](x) * 2)), (x,))
+    assert_converts(program.module(), x, ops={acc_ops.quantize_per_tensor})
 
 
 def by_torchao(*, is_symmetric):
