@@ -11,7 +11,7 @@ from fx2trt import passes, shapes
 from fx2trt.backend import has_gpu, trt
 from fx2trt.comparison import QUANTIZED_TOLERANCES, TF32_TOLERANCE, TOLERANCES
 from fx2trt.devices import choose_device
-from fx2trt.divergence import Divergence, Walk, search
+from fx2trt.divergence import Divergence, search
 from fx2trt.errors import AccuracyError, Fx2TrtWarning, InputError, UnsupportedError
 from fx2trt.interpreter import TRTInterpreter
 from fx2trt.passes.running import Call
@@ -19,6 +19,7 @@ from fx2trt.precision import LowerPrecision, apply_precision, parse_precision, q
 from fx2trt.reference import EvaluationError
 from fx2trt.runtime import LoweredModule, TRTModule
 from fx2trt.specs import InputTensorSpec, count_profiles, validate, validate_call
+from fx2trt.stepping import Walk
 from fx2trt.tracer.acc_module import AccModule
 from fx2trt.tracer.example import EagerRun, Example, Model, run_at
 from fx2trt.tracer.graphs import lowest_precision

@@ -144,7 +144,7 @@ def _divisors(products: Sequence[fx.Node], peak: torch.Tensor) -> torch.Tensor:
 
 def _chain_to_producer(source: fx.Node, products: Sequence[fx.Node]) -> list[fx.Node] | None:
     """The nodes from `source` back to a product whose output channels nothing but `products` reads."""
-    chain, readers = [source], set(products)
+    chain, readers = [source], {product for product in products if product.kwargs.get("bias") is not source}
     while set(chain[-1].users) <= readers:
         node = chain[-1]
         if node.target is products[0].target:

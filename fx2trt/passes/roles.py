@@ -12,11 +12,12 @@ from fx2trt.tracer.graphs import leaves, tensors_in
 
 CONVOLUTIONS = {ops.conv1d, ops.conv2d, ops.conv3d}
 TRANSPOSED_CONVOLUTIONS = {ops.conv_transpose1d, ops.conv_transpose2d, ops.conv_transpose3d}
+RECURRENT = {ops.lstm, ops.gru, ops.rnn_tanh, ops.rnn_relu}
 PRODUCTS: set[Any] = {
     *CONVOLUTIONS,
     *TRANSPOSED_CONVOLUTIONS,
     *(ops.linear, ops.matmul, ops.einsum, ops.scaled_dot_product_attention),
-    *(ops.lstm, ops.gru, ops.rnn_tanh, ops.rnn_relu),
+    *RECURRENT,
 }
 TABLES: set[Any] = {ops.embedding, ops.embedding_bag}
 

@@ -129,6 +129,10 @@ def test_rounded_weights_do_not_shift_the_outputs(lower):
         (nn.Sequential(nn.Conv2d(4, 8, 1), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(8, 4, 1, groups=2)), (2, 4, 4, 4)),
         (nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.MaxPool1d(3, 1, 1), nn.Linear(8, 4)), (2, 4)),
         (nn.Sequential(nn.Conv1d(4, 4, 1), nn.LeakyReLU(), nn.Linear(4, 4), nn.Conv1d(4, 4, 1)), (4, 4)),
+        (
+            Net(lambda m, x: nn.functional.linear(y := m.a(x), m.b.weight, y), a=nn.Linear(4, 4), b=nn.Linear(4, 4)),
+            (4,),
+        ),
         (Net(lambda m, x: (y := m.a(x).relu(), m.b(y)), a=nn.Conv1d(4, 4, 1), b=nn.Conv1d(4, 4, 1)), (4, 4)),
     ],
 )

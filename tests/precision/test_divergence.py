@@ -74,6 +74,15 @@ def test_ties_noise_loops_and_random_values_are_no_divergence(engine_device):
     )
 
 
+def test_rounding_inside_a_node_is_no_fault_of_its_converter(engine_device):
+    def f(m, x):
+        return nn.functional.scaled_dot_product_attention(x + 6, x + 6, x[..., :4]), m.centre(x + 40)
+
+    model, x = Net(f, centre=nn.Linear(24, 24)), torch.randn(2, 2, 32, 24)
+    model.centre.bias.data = -40 * model.centre.weight.data.sum(1)
+    assert find_divergence(model, [x], lower_precision="fp16", tolerance=0.2, device=engine_device) is None
+
+
 def test_rounding_is_blamed_where_it_starts_to_matter_and_a_pin_mends_it(engine_device):
     def f(m, x):
         y = m.first(x)

@@ -34,5 +34,6 @@ def test_resnet50_in_int8_beats_plain_calibration(engine_device):
         accuracy.Agreement.of(accuracy.each(quantized, unseen), expected, accuracy.top_class)
         for quantized in (lowered, accuracy.plain_int8(model, calibration))
     )
+    print(f"ResNet-50 in int8: {ours}\nPlain calibration: {plain}")
     assert ours.cosines.mean() > max(0.948, plain.cosines.mean()), ours
     assert ours.same_choices >= 7, ours
