@@ -5,7 +5,7 @@ JOBS ?= 2
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 
-.PHONY: demo test lint format test-gpu test-oldest-torch conformance sweep accuracy
+.PHONY: demo test lint format test-gpu test-oldest-torch conformance sweep models accuracy
 
 demo: $(READY)  ## Lower a pretrained ResNet-50 and compare it with eager
 	$(BIN)/python examples/demo.py
@@ -33,6 +33,9 @@ conformance: $(READY)  ## ONNX's node cases against the reference evaluator
 
 sweep: $(READY)  ## All of PyTorch's op_db; rewrites docs/operators.md and the list of refusals
 	$(BIN)/python -m tests.op_db.sweep --jobs $(JOBS) --write
+
+models: $(READY)  ## Every model family at full size; rewrites the table in docs/models.md
+	$(BIN)/python -m tests.models.table --write
 
 accuracy: $(READY)  ## Pretrained models in each lower precision, against float32 eager
 	$(BIN)/python -m benchmarks.accuracy $(MODELS)

@@ -30,10 +30,9 @@ class _Weights:
 def _by_layer(params: Sequence[Value], count: int, has_biases: bool) -> list[_Weights]:
     each = len(params) // count
     groups = [params[start : start + each] for start in range(0, len(params), each)]
-    biases = [(group[2], group[3]) if has_biases else (None, None) for group in groups]
     return [
-        _Weights(group[0], group[1], *pair, group[-1] if each % 2 else None)
-        for group, pair in zip(groups, biases, strict=True)
+        _Weights(g[0], g[1], g[2] if has_biases else None, g[3] if has_biases else None, g[-1] if each % 2 else None)
+        for g in groups
     ]
 
 

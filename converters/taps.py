@@ -21,7 +21,7 @@ class Taps(NamedTuple):
     counts: Value | None = None
     """Whether each tap belongs to its window; None if all do."""
 
-    def read(self, net: Builder, x: Value, outside: Operand) -> Value:
+    def gather(self, net: Builder, x: Value, outside: Operand) -> Value:
         items = net.take(x, self.axis, self.positions)
         return items if self.counts is None else net.where(self.spread(net, self.counts), items, outside)
 
@@ -30,15 +30,15 @@ class Taps(NamedTuple):
         return net.unsqueeze(table, *range(table.ndim, table.ndim - self.axis - 1))
 
     def sum(self, net: Builder, x: Value, weights: Value | None = None) -> Value:
-        terms = self.read(net, x, 0)
+        terms = self.gather(net, x, 0)
         return net.reduce(Reduce.SUM, terms if weights is None else terms * self.spread(net, weights), [self.axis])
 
     def max(self, net: Builder, x: Value, lowest: Operand) -> Value:
-        return net.reduce(Reduce.MAX, self.read(net, x, lowest), [self.axis])
+        return net.reduce(Reduce.MAX, self.gather(net, x, lowest), [self.axis])
 
     def first_max(self, net: Builder, x: Value, labels: Value, lowest: Operand) -> tuple[Value, Value]:
         """The largest item of each window, and its item of `labels`, which is shaped like `x`."""
-        best, tap = first_extreme(net, Reduce.MAX, self.read(net, x, lowest), self.axis, keepdim=True)
+        best, tap = first_extreme(net, Reduce.MAX, self.gather(net, x, lowest), self.axis, keepdim=True)
         candidates = net.take(labels, self.axis, self.positions)
         chosen = gather_items(net, candidates, self.axis % candidates.ndim, tap)
         return net.squeeze(best, self.axis), net.squeeze(chosen, self.axis)

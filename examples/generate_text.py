@@ -1,6 +1,6 @@
 """Greedy text generation with GPT-2, whose key-value cache goes into and comes out of one engine.
 
-    python examples/generate_text.py "The lighthouse keeper"
+python examples/generate_text.py "The lighthouse keeper"
 """
 
 import sys
@@ -54,7 +54,10 @@ def generate(step, config, prompt, count):
 
 def main(text="The lighthouse keeper"):
     name = "openai-community/gpt2"
-    tokenizer, model = transformers.AutoTokenizer.from_pretrained(name), transformers.GPT2LMHeadModel.from_pretrained(name)
+    tokenizer, model = (
+        transformers.AutoTokenizer.from_pretrained(name),
+        transformers.GPT2LMHeadModel.from_pretrained(name),
+    )
     prompt = tokenizer(text, return_tensors="pt")
     step = lower_step(model)
     print(step.summary())

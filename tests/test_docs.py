@@ -7,7 +7,9 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/lowering.md", "docs/precision.md", "docs/extending.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/lowering.md", "docs/precision.md", "docs/extending.md", "docs/complex.md"]
+)
 def test_the_examples_run(page, registries, networks):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     exec(compile("\n".join(blocks), page, "exec"), {"__name__": "example"})

@@ -192,3 +192,19 @@ def test_an_edited_graph_is_built_as_edited_or_refused(engine_device):
     assert_close(TRTModule(*result)(x.to(engine_device)).cpu(), F.relu(mean_by_hand(x)))
     with pytest.raises(InputError, match="input_specs=specs"):
         TRTInterpreter(traced, [spec(((1, 3), (2, 3), (8, 3)))])
+
+
+def test_an_inner_size_of_1_is_probed_like_an_inputs():
+    def halves(a, b):
+        first, second = torch.cat([a, b]).sin().chunk(2)
+        return first.reshape(a.shape[0], 2, 2) * second.reshape(a.shape[0], 2, 2)
+
+    assert_converts(halves, *[dynamic((1, 2, 3), 4)] * 2)
+
+
+def test_a_branch_on_an_inner_size_of_1_stays_a_guard():
+    def branches(x):
+        return x + 1 if (x.shape[0] + 1) // 2 == 1 else x - 1
+
+    with pytest.raises(UnsupportedError, match="can't serve"):
+        lower_to_trt(as_module(branches), [torch.randn(4)], additional_inputs=[(torch.randn(1),)], verify=False)

@@ -102,14 +102,16 @@ class SizeRules:
     def shapes_at(self, sizes: Sizes) -> list[Shape]:
         return [tuple(self._evaluate(size, sizes) for size in shape) for shape in self.shapes]
 
-    def broken_guard(self, sizes: Sizes) -> Guard | None:
+    def broken_guards(self, sizes: Sizes) -> Iterator[Guard]:
         for guard in self.guards:
             try:
                 if not self._evaluate(guard.condition, sizes):
-                    return guard
+                    yield guard
             except ZeroDivisionError:
-                return guard
-        return None
+                yield guard
+
+    def broken_guard(self, sizes: Sizes) -> Guard | None:
+        return next(self.broken_guards(sizes), None)
 
     def _evaluate(self, expression: sympy.Basic, sizes: Sizes) -> Any:
         return _compiled(expression, tuple(self.places))(*(sizes[symbol] for symbol in self.places))

@@ -6,6 +6,7 @@ or a `squeeze()`. So the graph is run against the model at those sizes.
 
 import itertools
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import sympy
@@ -28,12 +29,14 @@ def guard_small_sizes(example: Example, module: AccModule) -> None:
     failed: list[tuple[Sizes, str]] = []
     for change in _small_sizes(rules):
         sizes = {**rules.traced, **change}
-        if rules.broken_guard(sizes) or min(itertools.chain(*rules.shapes_at(sizes))) < 0:
+        broken = list(rules.broken_guards(sizes))
+        if not all(map(_excludes_only_one, broken)) or min(itertools.chain(*rules.shapes_at(sizes))) < 0:
             continue
         if reason := _disagreement(example, module, rules.shapes_at(sizes)):
             failed.append((change, reason))
         else:
             passed.append(change)
+            rules.guards = [_excepting(guard, change) if guard in broken else guard for guard in rules.guards]
 
     for change, reason in failed:
         if not rules.broken_guard({**rules.traced, **change}):
@@ -42,6 +45,15 @@ def guard_small_sizes(example: Example, module: AccModule) -> None:
             others = [other.items() - change.items() for other in passed if change.items() <= other.items()]
             exceptions = [_holds(dict(other)) for other in others if not any(fewer < other for fewer in others)]
             rules.guards.append(Guard(sympy.Or(*differs, *exceptions), reason=f", because otherwise {reason}"))
+
+
+def _excludes_only_one(guard: Guard) -> bool:
+    """Export's assumption again, about a size that follows from the inputs', such as half of two batches."""
+    return any(isinstance(part, sympy.Ne) and 1 in part.args for part in sympy.Or.make_args(guard.condition))
+
+
+def _excepting(guard: Guard, sizes: Sizes) -> Guard:
+    return replace(guard, condition=sympy.Or(guard.condition, _holds(sizes)))
 
 
 def _holds(sizes: Sizes) -> sympy.Basic:

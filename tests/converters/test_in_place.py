@@ -86,7 +86,7 @@ class Calls(nn.Module):
 
 @pytest.mark.parametrize("function", WRITES)
 def test_writes(function):
-    assert_converts(function, dynamic((4, 5, 7), 4), ops={WRITES[function]})
+    assert_converts(function, dynamic((5, 6, 8), 4), ops={WRITES[function]})
 
 
 @pytest.mark.parametrize("function", WRITES)

@@ -59,8 +59,8 @@ def without_repeats(model):
 
     def likeness(block):
         shapes = [parameter.shape for parameter in block.parameters()]
-        shifts = [getattr(module, "shift_size", None) for module in block.modules()]
-        return (type(block), shapes, shifts) if shapes and list(block.children()) else object()
+        settings = [getattr(module, name, None) for module in block.modules() for name in ("shift_size", "dilation")]
+        return (type(block), shapes, settings) if shapes and list(block.children()) else object()
 
     for container in list(model.modules()):
         if isinstance(container, nn.Sequential | nn.ModuleList):

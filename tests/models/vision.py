@@ -14,9 +14,10 @@ TORCHVISION = """alexnet convnext_tiny densenet121 efficientnet_b0 efficientnet_
 mnasnet0_5 mobilenet_v2 mobilenet_v3_small regnet_y_400mf resnet18 resnext50_32x4d shufflenet_v2_x0_5 squeezenet1_1
 swin_t swin_v2_t vgg11 vit_b_32 wide_resnet50_2 deeplabv3_mobilenet_v3_large fcn_resnet50 lraspp_mobilenet_v3_large"""
 TIMM = """beit_base_patch16_224 cait_xxs24_224 coatnet_nano_rw_224 convmixer_768_32 convnextv2_atto cspdarknet53
-deit_tiny_distilled_patch16_224 dla34 dpn68 edgenext_xx_small efficientformer_l1 efficientvit_b0 eva02_tiny_patch14_224
-fastvit_t8 focalnet_tiny_srf ghostnet_050 levit_128s mixer_s32_224 mobilevit_xxs nf_regnet_b0 pit_ti_224 poolformer_s12
-pvt_v2_b0 repvgg_a0 res2net50_48w_2s resnest14d resnet50.a1_in1k tf_efficientnet_lite0 xception41 xcit_nano_12_p16_224"""
+deit_tiny_distilled_patch16_224 dla34 dpn68 edgenext_xx_small efficientformer_l1 efficientvit_b0
+eva02_tiny_patch14_224 fastvit_t8 focalnet_tiny_srf ghostnet_050 levit_128s mixer_s32_224 mobilevit_xxs nf_regnet_b0
+pit_ti_224 poolformer_s12 pvt_v2_b0 repvgg_a0 res2net50_48w_2s resnest14d resnet50.a1_in1k tf_efficientnet_lite0
+xception41 xcit_nano_12_p16_224"""
 
 # These have position tables or windows for one resolution, or choose their padding by it.
 FIXED_RESOLUTION = ("maxvit", "swin", "vit_", "beit", "cait", "coatnet", "deit", "efficientformer", "eva", "levit")

@@ -54,11 +54,17 @@ def _accepted(call, overloads):
     return accepted
 
 
+def _positional_forms(member):
+    return {tuple(kind for _, kind, _ in parameters) for parameters in member.get("overloads", ())}
+
+
 def _fault(use, ours, theirs):
     if theirs is None:
         return "is missing"
     if use.is_assigned and ours.get("settable") and not theirs.get("settable"):
         return "is read-only"
+    if use.call is None and not _positional_forms(ours) <= _positional_forms(theirs):  # It is called by another name.
+        return "takes other arguments"
     wanted = _accepted(use.call, ours.get("overloads", ())) if use.call else None
     if wanted and not wanted & _accepted(use.call, theirs.get("overloads", ())):
         return "takes other arguments"

@@ -96,7 +96,7 @@ def _integers(low: Any, high: Any, size: Sequence[int], device: Device) -> Tenso
 
 @decomposes(aten.randint)
 def randint(*args: Any, dtype: torch.dtype | None, device: Device) -> Tensor:
-    low, high, size = args if len(args) == 3 else (0, *args)
+    low, (high, size) = args[0] if len(args) == 3 else 0, args[-2:]
     return _integers(low, high, size, device).to(dtype or torch.int64)
 
 
