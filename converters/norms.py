@@ -24,6 +24,8 @@ def batch_norm(
     momentum: float,
     eps: float,
 ) -> Value:
+    if 0 in input.dims:
+        return input
     others = [0, *range(2, input.ndim)]
 
     def per_channel(vector: Value) -> Value:

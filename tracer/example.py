@@ -194,6 +194,8 @@ def borrowed(model: nn.Module) -> Iterator[None]:
     saved = [dict(holder) if isinstance(holder, dict) else list(holder) for holder in holders]
     for module in model.modules():
         module.training = False
+        if isinstance(module, nn.TransformerEncoder):  # Its fast path can't be traced, and zeroes the padding.
+            module.use_nested_tensor = False
     try:
         yield
     finally:

@@ -16,6 +16,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake
 from torch.ao.quantization.fx import _decomposed  # noqa: F401 - it defines the ops of PT2E
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, statically_known_true
+from torch.nn.modules import transformer
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._sympy.functions import FloorDiv
 from torch.utils._sympy.printers import PythonPrinter
@@ -94,6 +95,17 @@ def keeping_sizes_symbolic() -> Iterator[None]:
         yield
     finally:
         _prims_common.dtype_to_type_ctor = original
+
+
+@contextlib.contextmanager
+def without_detecting_causal_masks() -> Iterator[None]:
+    """nn.Transformer reads a mask's values to see if a faster kernel would do. Just applying the mask is as right."""
+    original = transformer._detect_is_causal_mask
+    transformer._detect_is_causal_mask = lambda mask, is_causal=None, size=None: is_causal is True
+    try:
+        yield
+    finally:
+        transformer._detect_is_causal_mask = original
 
 
 def expression_of(number: Any) -> sympy.Basic:

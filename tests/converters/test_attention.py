@@ -89,3 +89,11 @@ def test_scaled_operands_with_a_second_reader(function, dtype):
 
 def test_dropout_is_refused():
     assert_refuses(attend, *torch.randn(3, 1, 2, 3, 8), kwargs={"dropout_p": 0.5}, match="dropout_p")
+
+
+def test_an_encoder_with_padding_and_a_mask_that_happens_to_be_causal():
+    encoder = torch.nn.TransformerEncoder(torch.nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 1).eval()
+    x, padding = torch.randn(2, 4, 8), torch.arange(4) >= torch.tensor([[4], [2]])
+    assert_converts(encoder, x, kwargs={"src_key_padding_mask": padding})
+    assert_converts(encoder, x, torch.ones(4, 4, dtype=torch.bool).triu(1))
+    assert encoder.use_nested_tensor

@@ -21,7 +21,7 @@ xception41 xcit_nano_12_p16_224"""
 
 # These have position tables or windows for one resolution, or choose their padding by it.
 FIXED_RESOLUTION = ("maxvit", "swin", "vit_", "beit", "cait", "coatnet", "deit", "efficientformer", "eva", "levit")
-FIXED_RESOLUTION += ("mixer", "pit_", "mobilevit")
+FIXED_RESOLUTION += ("mixer", "pit_", "mobilevit", "tf_")
 SMALLEST_SIDES = {"alexnet": 96, "inception_v3": 128, "googlenet": 96, "squeezenet1_1": 96}
 
 
