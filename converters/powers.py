@@ -6,13 +6,16 @@ from typing import Any
 import torch
 
 from fx2trt.backend import trt
-from fx2trt.converters.bitwise import as_column
 from fx2trt.converters.builder import Builder
+from fx2trt.converters.loops import repeat
 from fx2trt.converters.promotion import result_type
 from fx2trt.converters.registry import tensorrt_converter
 from fx2trt.converters.unary import Unary
 from fx2trt.converters.value import Op, Operand, Value
 from fx2trt.tracer import acc_ops
+
+_LARGEST_WRITTEN_OUT = 64
+"""The builder never finishes a long chain of integer squares, so higher powers take a loop."""
 
 # Torch takes the same short cuts, which differ from pow at -inf.
 _SHORT_CUTS: dict[float, Callable[[Builder, Value], Value]] = {
@@ -34,7 +37,7 @@ def pow(net: Builder, *, input: Any, exponent: Any) -> Any:
         if not isinstance(exponent, Value) and exponent in _SHORT_CUTS:
             return _SHORT_CUTS[exponent](net, input.to(dtype))
         return net.binary(Op.POW, input, exponent)
-    if isinstance(exponent, Value):
+    if isinstance(exponent, Value) or exponent > _LARGEST_WRITTEN_OUT:
         return _integer_power(net, *net.aligned(input, exponent))
     if exponent < 0:  # Torch refuses that of a tensor, so this is a size, as in 1 / n.
         return net.binary(Op.POW, input, float(exponent))
@@ -50,14 +53,13 @@ def _by_squaring(net: Builder, x: Value, exponent: int) -> Value:
 
 def _integer_power(net: Builder, base: Value, exponent: Value) -> Value:
     """The product of those repeated squares of `base` for which `exponent` has a bit."""
+
+    def take_a_bit(power: Value, square: Value, bits: Value) -> list[Value]:
+        return [net.where(bits % 2 > 0, power * square, power), square * square, bits // 2]
+
     shape = net.broadcast_shape(base.shape, exponent.shape)
-    places = 1 << torch.arange(torch.iinfo(base.dtype).bits - 1)
-    squares = [as_column(net, base, shape)]
-    while len(squares) < len(places):
-        squares.append(squares[-1] * squares[-1])
-    bits = as_column(net, exponent, shape) // net.constant(places.to(base.dtype)) % 2
-    factors = net.where(bits > 0, net.concat(squares, 1), 1)
-    power = net.reshape(net.reduce(trt.ReduceOperation.PROD, factors, [1]), shape)
+    start = net.full(shape, 1, base.dtype), net.expand(base, shape), net.expand(exponent, shape)
+    power = repeat(net, torch.iinfo(base.dtype).bits - 1, take_a_bit, *start)[0]
     # A negative power is truncated to 0, except that of 1 or -1, for which only the lowest bit counts.
     is_unit: Operand = net.binary(Op.EQUAL, base, 1) | net.binary(Op.EQUAL, base, -1)
     return net.where((exponent > -1) | is_unit, power, 0)

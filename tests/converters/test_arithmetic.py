@@ -90,7 +90,7 @@ def test_large_integers_never_pass_through_floats(dtype):
 
 def test_integer_powers():
     base, exponent = torch.tensor([-3, -1, 0, 1, 2, 7])[:, None], torch.tensor([-3, -2, 0, 1, 5, 21, 100])
-    assert_converts(lambda a, b: (a**b, a**0, a**1, a**21, a**0.5, a**-1.0), base, exponent)
+    assert_converts(lambda a, b: (a**b, a**0, a**1, a**21, a**1000001, a**0.5, a**-1.0), base, exponent)
     assert_converts(torch.pow, dynamic(ROWS, 1, dtype=torch.int32), dynamic(COLUMNS, dtype=torch.int32))
 
 

@@ -18,7 +18,7 @@ from tests.op_db.samples import DTYPES, MOST_SAMPLES, Outcome, lower_sample, ope
 from tests.reference.modes import modes_of, proven_modes
 
 OPERATORS_FOR_A_PROCESS = 20
-SECONDS_FOR_AN_OPERATOR = 600  # So that a builder that hangs is a fault, and the sweep goes on.
+SECONDS_FOR_AN_OPERATOR = 120  # So that a builder that hangs is a fault, and the sweep goes on.
 
 
 def _insist_on_proven_modes():
