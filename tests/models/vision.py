@@ -4,11 +4,11 @@ import timm
 import torch
 import torchvision
 from torch import nn
-from torchvision.models import densenet
+from torchvision.models import DenseNet, MaxVit
+from torchvision.models import swin_transformer as swin
 
 from tests.models.cases import Case, case, perturbed, without_repeats
 
-BOTH = "batch, resolution"
 
 TORCHVISION = """alexnet convnext_tiny densenet121 efficientnet_b0 efficientnet_v2_s googlenet inception_v3 maxvit_t
 mnasnet0_5 mobilenet_v2 mobilenet_v3_small regnet_y_400mf resnet18 resnext50_32x4d shufflenet_v2_x0_5 squeezenet1_1
@@ -22,7 +22,18 @@ xception41 xcit_nano_12_p16_224"""
 # These have position tables or windows for one resolution, or choose their padding by it.
 FIXED_RESOLUTION = ("maxvit", "swin", "vit_", "beit", "cait", "coatnet", "deit", "efficientformer", "eva", "levit")
 FIXED_RESOLUTION += ("mixer", "pit_", "mobilevit", "tf_")
+# Export takes four times as long with a dynamic resolution, so of the small configurations only these have one.
+RESIZED_WHEN_SMALL = ("alexnet", "convnext_", "densenet", "fcn", "resnet18", "squeezenet", "poolformer", "xcit")
 SMALLEST_SIDES = {"alexnet": 96, "inception_v3": 128, "googlenet": 96, "squeezenet1_1": 96}
+SMALL_SWIN = {"patch_size": [4, 4], "embed_dim": 16, "depths": [2, 1], "num_heads": [2, 2], "window_size": [7, 7]}
+SMALL = {
+    "densenet121": lambda: DenseNet(8, (2, 2, 2), 16),
+    "maxvit_t": lambda: MaxVit((224, 224), 16, 7, [16, 32], [1, 1], 8, 0.0),
+    "swin_t": lambda: swin.SwinTransformer(**SMALL_SWIN),
+    "swin_v2_t": lambda: swin.SwinTransformer(
+        **SMALL_SWIN, block=swin.SwinTransformerBlockV2, downsample_layer=swin.PatchMergingV2
+    ),
+}
 
 
 def image_case(name, model, full, pretrained=""):
@@ -30,9 +41,9 @@ def image_case(name, model, full, pretrained=""):
     side = 224 if full or is_fixed else SMALLEST_SIDES.get(name, 64)
     if not pretrained:
         perturbed(model if full else without_repeats(model), [torch.randn(4, 3, side, side)])
-    other = side if is_fixed else side + 32
+    other = side + 32 if not is_fixed and (full or name.startswith(RESIZED_WHEN_SMALL)) else side
     calls = [(torch.randn(shape),) for shape in [(2, 3, side, side), (1, 3, side, other), (3, 3, other, side)]]
-    return Case(model.eval(), calls, "batch" if is_fixed else BOTH, pretrained)
+    return Case(model.eval(), calls, "batch" if other == side else "batch, resolution", pretrained)
 
 
 def register_torchvision(name):
@@ -41,8 +52,8 @@ def register_torchvision(name):
         options = {"weights_backbone": None} if name.startswith(("deeplab", "fcn", "lraspp")) else {}
         if name in ("googlenet", "inception_v3"):
             options = {"init_weights": False, "aux_logits": False}
-        if name == "densenet121" and not full:
-            return image_case(name, densenet.DenseNet(8, (2, 2, 2), 16), full)
+        if name in SMALL and not full:
+            return image_case(name, SMALL[name](), full)
         model = torchvision.models.get_model(name, **options)
         if name in ("alexnet", "vgg11") and not full:
             model.classifier = nn.Linear(next(model.classifier.parameters()).shape[1], 10)
