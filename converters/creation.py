@@ -47,6 +47,8 @@ def _register_new(op: Any, fill_value: int) -> None:
 def _register_random(op: Any, operation: Any) -> None:
     @tensorrt_converter(op)
     def convert(net: Builder, *, size: Sequence[Size], dtype: torch.dtype | None, device: Any) -> Value:
+        if any(isinstance(length, int) and length == 0 for length in size):  # The builder fails on an empty one.
+            return net.full(size, 0, dtype or torch.float32)
         # The layer's default parameters give the standard distribution.
         layer = net.layer(net.network.add_fill((1,), operation, TRT_DTYPES[dtype or torch.float32]))
         layer.set_input(0, net.vector(size or [1]).trt)
