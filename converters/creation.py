@@ -50,9 +50,13 @@ def _register_random(op: Any, operation: Any) -> None:
         if any(isinstance(length, int) and length == 0 for length in size):  # The builder fails on an empty one.
             return net.full(size, 0, dtype or torch.float32)
         # The layer's default parameters give the standard distribution.
-        layer = net.layer(net.network.add_fill((1,), operation, TRT_DTYPES[dtype or torch.float32]))
+        drawn = torch.float16 if dtype == torch.float16 else torch.float32  # It has no bfloat16.
+        layer = net.layer(net.network.add_fill((1,), operation, TRT_DTYPES[drawn]))
         layer.set_input(0, net.vector(size or [1]).trt)
-        return net.output(layer) if size else net.reshape(net.output(layer), [])
+        values = net.output(layer) if size else net.reshape(net.output(layer), [])
+        if dtype == torch.bfloat16 and op is acc_ops.rand:  # Rounding must not reach 1.
+            values = net.minimum(values, 1 - torch.finfo(dtype).eps / 2)
+        return values.to(dtype)
 
 
 _register_new(acc_ops.new_ones, 1)

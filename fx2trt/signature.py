@@ -79,6 +79,8 @@ class Signature:
     complex_inputs: tuple[tuple[int, torch.dtype], ...] = ()
     """Likewise for those that the graph takes `as_pairs`. A stand-in is then one for the dtype of the parts."""
     complex_outputs: tuple[int, ...] = ()
+    addressed_inputs: tuple[int, ...] = ()
+    """The positions of the flat inputs whose memory the model addresses, as with `as_strided`."""
 
     @property
     def input_paths(self) -> list[str]:
@@ -92,12 +94,23 @@ class Signature:
 
     def graph_inputs(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """What a graph or an engine takes for the flat `inputs`."""
+        if objection := self.layout_objection(inputs):
+            raise InputError(objection)
         inputs = list(inputs)
         for index, dtype in self.complex_inputs:
             inputs[index] = as_pairs(self._checked(inputs, index, dtype))
         for index, dtype in self.cast_inputs:
             inputs[index] = self._checked(inputs, index, dtype).to(STAND_INS[dtype])
         return inputs
+
+    def layout_objection(self, inputs: Sequence[torch.Tensor]) -> str | None:
+        for index in self.addressed_inputs:
+            if not inputs[index].is_contiguous() or inputs[index].storage_offset():
+                return (
+                    f"The model addresses the memory of {self.input_paths[index]}, which is a view with strides or "
+                    "an offset of its own. An engine sees values only, so pass a contiguous copy."
+                )
+        return None
 
     def _checked(self, inputs: Sequence[torch.Tensor], index: int, dtype: torch.dtype) -> torch.Tensor:
         if inputs[index].dtype != dtype:

@@ -85,7 +85,7 @@ def test_private_torch_apis_stay_in_one_module():
                 names = [f"{getattr(node, 'module', '')}.{alias.name}".lstrip(".").split(".") for alias in node.names]
                 is_use = any(parts[0] == "torch" and any(map(is_private, parts)) for parts in names)
             else:
-                owners = ("self", "cls", "aten", "prims")  # Our own attributes, and the names of ops.
+                owners = ("self", "cls", "super()", "aten", "prims")  # Our own attributes, and the names of ops.
                 is_use = (
                     isinstance(node, ast.Attribute) and is_private(node.attr) and ast.unparse(node.value) not in owners
                 )

@@ -119,6 +119,7 @@ class _Replay:
             tuple(writes),
             complex_inputs=tuple((index, fake.dtype) for index, fake in enumerate(given) if fake.is_complex()),
             complex_outputs=tuple(index for index, fake in enumerate(results) if fake.is_complex()),
+            addressed_inputs=_addressed(program.graph, given[: len(inputs)]),
         )
         return Normalized(recorder, signature, [tensors[str(spec.target)].detach().clone() for spec in state])
 
@@ -203,6 +204,15 @@ class _Replay:
 def _is_cast_to_float32(op: OpOverload, result: Any, origin: Origin) -> bool:
     """In a float32 model `x.float()` leaves no node. Only the source text tells it from `x.to(y.dtype)`."""
     return schema_of(op).name == "aten::to" and result.dtype == torch.float32 and "float" in (origin.text or "float")
+
+
+def _addressed(graph: fx.Graph, inputs: Sequence[torch.Tensor]) -> tuple[int, ...]:
+    """The positions of the inputs on whose strides the result depends."""
+    calls = [
+        node for node in graph.nodes if node.op == "call_function" and str(node.target).startswith("aten.as_strided")
+    ]
+    memories = [node.all_input_nodes[0].meta["val"].untyped_storage() for node in calls]
+    return tuple(index for index, x in enumerate(inputs) if any(x.untyped_storage() is each for each in memories))
 
 
 def _origin(node: fx.Node) -> Origin:

@@ -56,6 +56,8 @@ def trace_example(
             guard_small_sizes(example, module)
         _add_checks(module, recorder, shape_env)
 
+    if objection := module.signature.layout_objection(example.tensors):
+        raise UnsupportedError(objection)
     if objection := module.sizes.objection([tensor.shape for tensor in example.tensors]):
         raise UnsupportedError(
             f"One graph can't serve both the example inputs and larger ones: {objection}. "

@@ -6,7 +6,8 @@ import pytest
 import torch
 from torch import special
 
-from fx2trt.testing import assert_converts, assert_refuses, dynamic
+from fx2trt import lower_to_trt
+from fx2trt.testing import as_module, assert_converts, assert_refuses, dynamic
 
 SPECIAL = torch.tensor([0.0, -0.0, 1.0, -1.0, 2.0, -2.0, 0.5, math.inf, -math.inf, math.nan])
 MAGNITUDES = torch.logspace(-20, 20, 81)
@@ -34,12 +35,16 @@ def test_decaying_bessel_functions(name):
     assert_relatively_close(getattr(special, name), REALS)
 
 
+@pytest.mark.parametrize("name", ["bessel_j0", "bessel_j1", "bessel_y0", "bessel_y1"])
+def test_oscillating_bessel_functions(name, engine_device):
+    """Against float64, since eager's own float32 loses the phase from about 1e7."""
+    function = getattr(special, name)
+    lowered = lower_to_trt(as_module(function), [REALS], verify=False, device=engine_device)
+    torch.testing.assert_close(lowered(REALS).double(), function(REALS.double()), rtol=1e-5, atol=1e-5, equal_nan=True)
+
+
 @pytest.mark.parametrize(
-    "name",
-    [
-        *("bessel_j0", "bessel_j1", "bessel_y0", "bessel_y1", "spherical_bessel_j0"),
-        *("gammaln", "digamma", "ndtr", "log_ndtr", "entr", "sinc", "logit"),
-    ],
+    "name", ["spherical_bessel_j0", "gammaln", "digamma", "ndtr", "log_ndtr", "entr", "sinc", "logit"]
 )
 def test_absolute_accuracy(name):
     assert_converts(getattr(special, name), REALS)

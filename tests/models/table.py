@@ -3,6 +3,7 @@
 import argparse
 import json
 import multiprocessing
+import os
 import re
 import sys
 import warnings
@@ -38,6 +39,9 @@ def main():
     options = parser.parse_args()
 
     torch.set_num_threads(1)
+    os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = (
+        "1"  # Torch's thread pool does not survive a fork, and that loader uses it.
+    )
     rows = json.loads(options.json.read_text()) if options.json and options.json.exists() else {}
     failures = 0
     for name in filter(re.compile(options.pattern).search, CASES):
