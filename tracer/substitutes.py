@@ -69,6 +69,15 @@ def _affine_grid(hide: Hide, theta: torch.Tensor, size: Any, align_corners: bool
     return grids.affine_grid(theta, size, align_corners) if is_dynamic else None
 
 
+def _take_along_dim(input: torch.Tensor, indices: torch.Tensor, dim: int | None = None) -> torch.Tensor | None:
+    """Torch's own reads the length of `dim` as a plain int."""
+    if dim is None or isinstance(length := input.shape[dim], int):
+        return None
+    input, indices = input.movedim(dim, -1), indices.movedim(dim, -1)
+    rows = torch.broadcast_shapes(input.shape[:-1], indices.shape[:-1])
+    return input.expand(*rows, -1).gather(-1, indices.expand(*rows, -1) % length).movedim(-1, dim)
+
+
 def _cudnn_sampler(hide: Hide, input: torch.Tensor, grid: torch.Tensor) -> torch.Tensor:
     """Torch has no shape rule for it."""
     return F.grid_sample(input, grid, align_corners=True)
@@ -89,6 +98,7 @@ SUBSTITUTES: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys(
         (torch.cudnn_grid_sampler, aten.cudnn_grid_sampler, aten.cudnn_grid_sampler.default), _cudnn_sampler
     ),
+    **dict.fromkeys((torch.take_along_dim, torch.Tensor.take_along_dim), _written_out(_take_along_dim)),
     F.max_pool1d: _max_pool1d,
     torch.max_pool1d: _max_pool1d,
     F.avg_pool1d: _global_pool(F.adaptive_avg_pool1d, 1),

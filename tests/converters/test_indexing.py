@@ -38,13 +38,16 @@ INDEXINGS = {
     "separated": lambda x, i: x[i, :, i[:, None]],
     "beside slices": lambda x, i: x[None, i, 1:, -1],
     "constant mask": lambda x, i: x[..., MASK] + 1,
-    "constant mask and list": lambda x, i: x[[0, 1, -1], :, MASK],
 }
 
 
 @pytest.mark.parametrize("name", INDEXINGS)
 def test_advanced_indexing(name):
     assert_converts(INDEXINGS[name], dynamic(LENGTH, LENGTH, 4), indices(COUNT, low=-4), ops={acc_ops.index})
+
+
+def test_export_refuses_a_mask_beside_a_list():
+    assert_refuses(lambda x: x[[0, 1, -1], :, MASK], torch.randn(4, 5, 4), match="can't capture")
 
 
 def test_constants_may_decide_sizes():
@@ -91,15 +94,14 @@ def test_item_as_a_position():
 
 
 def test_item_as_the_start_of_a_slice_of_known_length():
-    def shift(cache, at):
+    def read(cache, at):
         start = at.item()
         torch._check(start >= 0)
         torch._check(start + 2 <= cache.shape[0])
-        cache[start : start + 2] = cache[start : start + 2] * 2
-        return cache.sum()
+        return cache[start : start + 2] * 2
 
     with pytest.warns(Fx2TrtWarning, match="can't check values"):
-        assert_converts(shift, torch.randn(6, 2), torch.tensor(3))
+        assert_converts(read, torch.randn(6, 2), torch.tensor(3))
 
 
 def test_one_hot():

@@ -18,7 +18,8 @@ _HEAD = """\
 `make sweep` writes this page. It lowers up to {most} samples of each of the {total} operators that PyTorch's
 `op_db` has for float32 or complex64 on the CPU, with every tensor as an engine input. A sample is right if it becomes
 one engine that the real builder builds, and the reference evaluator's result for it equals eager's, within the
-[test kit's](extending.md#test-it) tolerance. Shapes are static, and no engine ran on a GPU.
+[test kit's](extending.md#test-it) tolerance. Shapes are static, and no engine ran on a GPU. In float16,
+`grid_sampler_2d` and `grid_sampler_3d` are held against eager's float32 result, which eager's own float16 misses by 3%.
 Measured with torch {torch} and {tensorrt}.
 
 **In float32, {first} operators are right on their first sample, and {every} on all of their samples.** Every other

@@ -2,17 +2,21 @@
 
 import functools
 import itertools
+import os
 import re
 import warnings
 from typing import NamedTuple
 
 import torch
 
-from fx2trt import UnsupportedError
-from fx2trt.testing import assert_converts
+from fx2trt import UnsupportedError, lower_to_trt
+from fx2trt.comparison import layout_difference, relative_error
+from fx2trt.testing import TOLERANCES, as_module, assert_converts
 
 DTYPES = {name: getattr(torch, name) for name in ("float32", "float16", "int64", "bool", "complex64")}
 MOST_SAMPLES = 10
+COARSE_IN_EAGER = ("grid_sampler_2d", "grid_sampler_3d")
+"""Their CPU kernels round pixel coordinates to float16, and so miss their own float32 result by up to 3%."""
 
 
 class Outcome(NamedTuple):
@@ -45,7 +49,10 @@ def lower_sample(name, sample):
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            assert_converts(operators()[name].op, sample.input, *sample.args, kwargs=sample.kwargs)
+            if name in COARSE_IN_EAGER and sample.input.dtype == torch.float16:
+                _assert_agrees_with_float32(operators()[name].op, sample)
+            else:
+                assert_converts(operators()[name].op, sample.input, *sample.args, kwargs=sample.kwargs)
     except UnsupportedError as error:
         return Outcome("refused", _summary(error))
     except AssertionError as error:
@@ -53,6 +60,14 @@ def lower_sample(name, sample):
     except Exception as error:
         return Outcome("error", f"{type(error).__name__}: {_summary(error)}")
     return Outcome("right")
+
+
+def _assert_agrees_with_float32(op, sample):
+    arguments, device = [sample.input, *sample.args], os.environ.get("FX2TRT_TEST_DEVICE")
+    ours = lower_to_trt(as_module(op), arguments, verify=False, device=device)(*arguments)
+    theirs = op(*(x.float() if isinstance(x, torch.Tensor) else x for x in arguments)).half()
+    assert not layout_difference(ours, theirs), layout_difference(ours, theirs)
+    assert relative_error(ours, theirs) <= TOLERANCES[torch.float16], "It is off from eager's float32 result."
 
 
 def _summary(error):

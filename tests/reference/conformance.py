@@ -99,6 +99,8 @@ def run_case(case):
         return Result(Outcome.REFUSED if foreseen else Outcome.SURPRISE, str(error))
     mismatch = _mismatch(outputs, expected, case.rtol, case.atol)
     if mismatch is None:
+        if listed and listed.within:  # Rounding differs from CPU to CPU, and the counts should not.
+            return Result(Outcome.DIFFERS, listed.reason)
         if listed:
             return Result(Outcome.SURPRISE, f"It agrees, but is listed: {listed.reason}")
         return Result(Outcome.AGREES, modes=modes_of(parsed.network))

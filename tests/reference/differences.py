@@ -1,6 +1,6 @@
 """The ONNX conformance cases that parse and yet don't agree, each with its reason.
 
-The lists are checked both ways: a listed case that agrees is a failure too.
+The lists are checked both ways: a listed case that agrees is a failure too, unless it is one of rounding.
 """
 
 from fnmatch import fnmatchcase
