@@ -75,6 +75,7 @@ class _Replay:
         self._captured = captured
         self._fake_mode = fake_mode_of(captured)
         self._recorder = Recorder(self._fake_mode, ranges)
+        self._read_from_data: set[sympy.Symbol] = set()
 
     def run(self, parameters: Parameters) -> Normalized:
         program, recorder = self._captured.program, self._recorder
@@ -155,6 +156,8 @@ class _Replay:
         elif isinstance(op, OpOverload) and needs_node(op, expected):
             try:
                 recorder.call(op, args, dict(kwargs), expected)
+                if isinstance(expected, structure.SYMBOLIC) and comes_from_data(recorder.argument(expected)):
+                    self._read_from_data |= expression_of(expected).free_symbols
                 if _is_cast_to_float32(op, expected, recorder.origin):
                     recorder.argument(expected).meta["is_cast"] = True
             except NoRule as refusal:
@@ -176,9 +179,11 @@ class _Replay:
     def _call_for_effect(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         name = schema_of(op).name
         is_check = op is aten._assert_scalar.default
-        if is_check and (statically_known_true(args[0]) or expression_of(args[0]) is sympy.true):
+        # Export takes a check on data for granted from then on, so that one looks true as well.
+        is_on_data = is_check and bool(expression_of(args[0]).free_symbols & self._read_from_data)
+        if is_check and not is_on_data and (statically_known_true(args[0]) or expression_of(args[0]) is sympy.true):
             return
-        if is_check and not comes_from_data(self._argument(args[0])):
+        if is_check and not is_on_data and not comes_from_data(self._argument(args[0])):
             self._keep(acc_ops.check, (), {"condition": args[0], "message": args[1]}, None)
         elif is_check or name in _DATA_ASSERTIONS:
             message = f"An engine can't check values, so an assertion is left out.{self._recorder.origin.cite()}"
