@@ -17,7 +17,7 @@ from fx2trt.tracer import origin
 from fx2trt.tracer.decompositions.quantization import freeze_fake_quantizers
 from fx2trt.tracer.example import Example, borrowed
 from fx2trt.tracer.interception import Interceptor, OpaqueCall, serving
-from fx2trt.tracer.torch_internals import expression_of, without_detecting_causal_masks
+from fx2trt.tracer.torch_internals import expression_of
 
 MODEL_PREFIX = "model."
 """What the exported program puts before the names of the model's own modules and tensors."""
@@ -52,7 +52,7 @@ class _FlatModel(nn.Module):
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         if self.example.program is not None:
             _hold_to_program(self.example.program, tensors)
-        with Interceptor(self.model, self.leaf_modules).installed(), without_detecting_causal_masks():
+        with Interceptor(self.model, self.leaf_modules).installed():
             result, leaves = self.example.call(tensors)
         self.report(result)
         return tuple(

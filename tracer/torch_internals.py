@@ -2,12 +2,13 @@
 
 import contextlib
 import math
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import sympy
 import torch
-from torch import _prims_common
+from torch import _meta_registrations, _prims_common
 from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
 from torch._library.custom_ops import CustomOpDef
@@ -83,29 +84,26 @@ class WriteWatcher(TorchDispatchMode):
 
 
 @contextlib.contextmanager
-def keeping_sizes_symbolic() -> Iterator[None]:
-    """Beside a complex tensor, torch's shape rules call `complex()` on a size, which fixes it. A mean does so too."""
-    original = _prims_common.dtype_to_type_ctor
+def made_traceable() -> Iterator[None]:
+    """Replaces, with functions of the same meaning, a few of torch's that ask too much of sizes or values."""
+    type_of = _prims_common.dtype_to_type_ctor
 
     def constructor(dtype: torch.dtype) -> Callable[[Any], Any]:
-        return lambda x: original(dtype.to_real() if isinstance(x, torch.SymInt | torch.SymFloat) else dtype)(x)
+        return lambda x: type_of(dtype.to_real() if isinstance(x, torch.SymInt | torch.SymFloat) else dtype)(x)
 
-    _prims_common.dtype_to_type_ctor = constructor
-    try:
+    replacements: list[tuple[Any, str, Callable[..., Any]]] = [
+        # Beside a complex tensor, shape rules call `complex()` on a size, which fixes it.
+        (_prims_common, "dtype_to_type_ctor", constructor),
+        # On torch 2.11, the shape rule of pools guards on a size's remainder.
+        (_meta_registrations, "div_rtn", operator.floordiv),
+        # nn.Transformer reads a mask's values to see if a faster kernel would do.
+        (transformer, "_detect_is_causal_mask", lambda mask, is_causal=None, size=None: is_causal is True),
+    ]
+    with contextlib.ExitStack() as undo:
+        for module, name, replacement in replacements:
+            undo.callback(setattr, module, name, getattr(module, name))
+            setattr(module, name, replacement)
         yield
-    finally:
-        _prims_common.dtype_to_type_ctor = original
-
-
-@contextlib.contextmanager
-def without_detecting_causal_masks() -> Iterator[None]:
-    """nn.Transformer reads a mask's values to see if a faster kernel would do. Just applying the mask is as right."""
-    original = transformer._detect_is_causal_mask
-    transformer._detect_is_causal_mask = lambda mask, is_causal=None, size=None: is_causal is True
-    try:
-        yield
-    finally:
-        transformer._detect_is_causal_mask = original
 
 
 def expression_of(number: Any) -> sympy.Basic:

@@ -22,7 +22,7 @@ from fx2trt.tracer.probing import guard_small_sizes
 from fx2trt.tracer.recorder import Recorder
 from fx2trt.tracer.registry import NoRule
 from fx2trt.tracer.sizes import SizeWriter
-from fx2trt.tracer.torch_internals import ShapeEnv, keeping_sizes_symbolic, symbolic_number
+from fx2trt.tracer.torch_internals import ShapeEnv, made_traceable, symbolic_number
 
 # torch.export changes global state while it runs.
 _one_at_a_time = threading.RLock()
@@ -41,7 +41,7 @@ def trace_example(
         raise InputError(f"The example inputs contradict their specs: {error}") from None
     example.warn_of_training_mode()
 
-    with _one_at_a_time, keeping_sizes_symbolic():
+    with _one_at_a_time, made_traceable():
         try:
             module, recorder, shape_env = _record(example, specs, leaf_modules)
         except UnsupportedError:

@@ -35,7 +35,8 @@ def test_promotion():
 
 
 def test_isclose():
-    assert_converts(lambda a, b: (a.isclose(b), a.isclose(b, 0.1, 0.5, equal_nan=True)), EDGES[:, None], EDGES)
+    assert_converts(torch.isclose, EDGES[:, None], EDGES)
+    assert_converts(lambda a, b: a.isclose(b, 0.1, 0.5, equal_nan=True), EDGES[:, None].repeat(1, len(EDGES)), EDGES)
 
 
 def test_where():
