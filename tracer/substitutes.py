@@ -108,6 +108,8 @@ SUBSTITUTES: dict[Any, Callable[..., Any]] = {
     F.max_pool3d: _global_pool(F.adaptive_max_pool3d, 3),
     **quantization.SUBSTITUTES,
     torch.gradient: _written_out(calculus.gradient),
+    **dict.fromkeys((torch.quantile, torch.Tensor.quantile), _written_out(statistics.quantile)),
+    **dict.fromkeys((torch.nanquantile, torch.Tensor.nanquantile), _written_out(statistics.nanquantile)),
     **dict.fromkeys((torch.cov, torch.Tensor.cov), _written_out(statistics.cov)),
     **dict.fromkeys((torch.corrcoef, torch.Tensor.corrcoef), _written_out(statistics.corrcoef)),
 }

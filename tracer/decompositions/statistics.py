@@ -13,34 +13,42 @@ from fx2trt.tracer.registry import aten, decomposes
 _ROUNDINGS = {"lower": torch.floor, "higher": torch.ceil, "nearest": torch.round}
 
 
-def _register_quantile(packet: Any, *, skips_nan: bool) -> None:
-    @decomposes(packet.default, packet.scalar)
-    def quantile(input: Tensor, q: Any, dim: int | None, keepdim: bool, *, interpolation: str) -> Tensor:
-        q = q if isinstance(q, Tensor) else input.new_full((), q)
-        over_all = dim is None or not input.ndim
-        rows = (input.flatten() if over_all else input.movedim(dim or 0, -1)).sort().values
-        last = (rows == rows).sum(-1, keepdim=True) - 1
-        # PyTorch raises for a q outside 0 to 1. An engine can't, but must not read beyond the row.
-        ranks = q.flatten().clamp(0, 1) * last.clamp(min=0)
-        if not skips_nan:
-            ranks = torch.where(last < rows.shape[-1] - 1, (last + 1).to(ranks.dtype), ranks)
+@decomposes(aten.quantile.default, aten.quantile.scalar)
+def quantile(
+    input: Tensor,
+    q: Any,
+    dim: int | None = None,
+    keepdim: bool = False,
+    *,
+    interpolation: str = "linear",
+    skips_nan: bool = False,
+) -> Tensor:
+    q = q if isinstance(q, Tensor) else input.new_full((), q)
+    over_all = dim is None or not input.ndim
+    rows = (input.flatten() if over_all else input.movedim(dim or 0, -1)).sort().values
+    last = (rows == rows).sum(-1, keepdim=True) - 1
+    # PyTorch raises for a q outside 0 to 1. An engine can't, but must not read beyond the row.
+    ranks = q.flatten().clamp(0, 1) * last.clamp(min=0)
+    if not skips_nan:
+        ranks = torch.where(last < rows.shape[-1] - 1, (last + 1).to(ranks.dtype), ranks)
 
-        if interpolation in _ROUNDINGS:
-            result = rows.gather(-1, _ROUNDINGS[interpolation](ranks).long())
-        else:
-            below, above = rows.gather(-1, ranks.long()), rows.gather(-1, ranks.ceil().long())
-            result = below.lerp(above, 0.5) if interpolation == "midpoint" else below.lerp(above, ranks - ranks.floor())
+    if interpolation in _ROUNDINGS:
+        result = rows.gather(-1, _ROUNDINGS[interpolation](ranks).long())
+    else:
+        below, above = rows.gather(-1, ranks.long()), rows.gather(-1, ranks.ceil().long())
+        result = below.lerp(above, 0.5) if interpolation == "midpoint" else below.lerp(above, ranks - ranks.floor())
 
-        shape = list(rows.shape[:-1])
-        if keepdim and over_all:
-            shape = [1] * input.ndim
-        elif keepdim:
-            shape.insert((dim or 0) % input.ndim, 1)
-        return result.movedim(-1, 0).reshape([*q.shape, *shape])
+    shape = list(rows.shape[:-1])
+    if keepdim and over_all:
+        shape = [1] * input.ndim
+    elif keepdim:
+        shape.insert((dim or 0) % input.ndim, 1)
+    return result.movedim(-1, 0).reshape([*q.shape, *shape])
 
 
-_register_quantile(aten.quantile, skips_nan=False)
-_register_quantile(aten.nanquantile, skips_nan=True)
+@decomposes(aten.nanquantile.default, aten.nanquantile.scalar)
+def nanquantile(*args: Any, **kwargs: Any) -> Tensor:
+    return quantile(*args, **kwargs, skips_nan=True)
 
 
 def _extent(x: Tensor, bounds: Sequence[float] | None, margin: float) -> tuple[Tensor, Tensor]:
