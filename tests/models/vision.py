@@ -82,8 +82,9 @@ def r3d(full):
 @case("torchvision raft_small")
 def raft(full):
     model = perturbed(torchvision.models.optical_flow.raft_small())
-    shapes = [(2, 3, 128, 128), (1, 3, 128, 128), (3, 3, 128, 128)]
-    return Case(model, [(torch.randn(shape), torch.randn(shape), 12 if full else 1) for shape in shapes])
+    shapes = [(2, 3, 128, 128), (1, 3, 128, 128), (3, 3, 136, 160) if full else (3, 3, 128, 128)]
+    calls = [(torch.randn(shape), torch.randn(shape), 3 if full else 1) for shape in shapes]
+    return Case(model, calls, "batch, resolution" if full else "batch")
 
 
 for each in TIMM.split():

@@ -1,15 +1,17 @@
-"""Losses for each item. On dynamic shapes, torch's own shape rule misreads reduction="none" as a sum."""
+"""The losses for which torch's own rules won't do."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fx2trt.tracer.registry import aten, decomposes
+
 
 def nll_loss(
     input: Tensor, target: Tensor, weight: Tensor | None = None, *, ignore_index: int, **options: Any
 ) -> Tensor | None:
-    """F.nll_loss, or None where torch's own will do."""
+    """F.nll_loss with reduction="none", which torch takes for a sum on dynamic shapes; None for other calls."""
     if not _is_per_item(input, target, **options):
         return None
     is_ignored, smoothing = target == ignore_index, options.get("label_smoothing", 0)
@@ -25,3 +27,10 @@ def cross_entropy(input: Tensor, target: Tensor, **options: Any) -> Tensor | Non
 def _is_per_item(input: Tensor, target: Tensor, *, reduction: str, size_average: Any, reduce: Any, **_: Any) -> bool:
     is_plain = reduction == "none" and size_average is None and reduce is None
     return is_plain and input.ndim > 1 and target.dtype == torch.int64
+
+
+@decomposes(aten.soft_margin_loss)
+def soft_margin_loss(input: Tensor, target: Tensor, reduction: int) -> Tensor:
+    """In the input's own type, as eager's kernel is: in float16 it overflows where torch's decomposition does not."""
+    losses = (-input * target).exp().log1p().to(input.dtype)
+    return losses if reduction == 0 else losses.mean() if reduction == 1 else losses.sum()
