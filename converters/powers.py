@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 
-from fx2trt.backend import trt
 from fx2trt.converters.builder import Builder
 from fx2trt.converters.loops import repeat
 from fx2trt.converters.promotion import result_type

@@ -78,6 +78,13 @@ def _take_along_dim(input: torch.Tensor, indices: torch.Tensor, dim: int | None 
     return input.expand(*rows, -1).gather(-1, indices.expand(*rows, -1) % length).movedim(-1, dim)
 
 
+def _dropout(
+    input: torch.Tensor, p: float = 0.5, training: bool = True, inplace: bool = False, *, train: bool = True
+) -> torch.Tensor | None:
+    """Switched off, it returns its very argument. Torch 2.11 traces a copy, and so loses a later write to it."""
+    return None if training and train and p else input
+
+
 def _cudnn_sampler(hide: Hide, input: torch.Tensor, grid: torch.Tensor) -> torch.Tensor:
     """Torch has no shape rule for it."""
     return F.grid_sample(input, grid, align_corners=True)
@@ -99,6 +106,7 @@ SUBSTITUTES: dict[Any, Callable[..., Any]] = {
         (torch.cudnn_grid_sampler, aten.cudnn_grid_sampler, aten.cudnn_grid_sampler.default), _cudnn_sampler
     ),
     **dict.fromkeys((torch.take_along_dim, torch.Tensor.take_along_dim), _written_out(_take_along_dim)),
+    **dict.fromkeys((F.dropout, torch.dropout, aten.dropout.default), _written_out(_dropout)),
     F.max_pool1d: _max_pool1d,
     torch.max_pool1d: _max_pool1d,
     F.avg_pool1d: _global_pool(F.adaptive_avg_pool1d, 1),

@@ -175,8 +175,8 @@ def test_the_reference_model_of_fx_graph_mode(lower, layers):
 
 
 def test_an_exported_program():
-    x = torch.randn(2, 3)
-    program = torch.export.export(as_module(lambda x: PER_TENSOR["fake"](PER_TENSOR["tensor"](x) * 2)), (x,))
+    x, first = torch.randn(2, 3), "tensor" if torch.__version__ >= "2.14" else "fake"  # 2.11 exports only the second.
+    program = torch.export.export(as_module(lambda x: PER_TENSOR["fake"](PER_TENSOR[first](x) * 2)), (x,))
     assert_converts(program.module(), x, ops={acc_ops.quantize_per_tensor})
 
 

@@ -238,3 +238,14 @@ def test_the_classic_import_paths():
     import fx2trt.tracer.acc_tracer.acc_tracer as classic_tracer
 
     assert (classic_ops, classic_tracer.trace) == (acc_ops, acc_tracer.trace)
+
+
+@pytest.mark.parametrize("name", ["dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout"])
+def test_every_dropout_that_is_off_returns_an_alias(name):
+    def model(x):
+        y = x * 2
+        getattr(F, name)(y, training=False).add_(1)
+        return y
+
+    x = torch.randn(*[2] * {"dropout1d": 3, "dropout3d": 5}.get(name, 4))
+    assert_close(acc_tracer.trace(as_module(model), [x])(x), model(x))
