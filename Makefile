@@ -42,5 +42,5 @@ accuracy: $(READY)  ## Pretrained models in each lower precision, against float3
 
 $(READY): pyproject.toml setup.py $(CONSTRAINTS)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet -c $(CONSTRAINTS) -e '.[dev]'
+	$(BIN)/pip install --quiet --no-compile -c $(CONSTRAINTS) -e '.[dev]'
 	touch $@
