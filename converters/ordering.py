@@ -6,6 +6,7 @@ import torch
 
 from fx2trt.backend import trt
 from fx2trt.converters.builder import Builder, axes_mask
+from fx2trt.converters.indexing import gather_items
 from fx2trt.converters.loops import doublings, repeat
 from fx2trt.converters.reductions import is_nan, positions
 from fx2trt.converters.value import Op, Size, Value
@@ -16,9 +17,7 @@ TOPK_LIMIT = 3840
 
 def pick(net: Builder, rows: Value, indices: Value) -> Value:
     """The items of each row at that row's `indices`."""
-    layer = net.layer(net.network.add_gather_v2(rows.trt, indices.trt, trt.GatherMode.ELEMENT))
-    layer.axis = rows.ndim - 1
-    return net.output(layer)
+    return gather_items(net, rows, rows.ndim - 1, indices)
 
 
 def sort_keys(net: Builder, x: Value) -> Value:

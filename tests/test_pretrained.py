@@ -11,6 +11,7 @@ from torch.testing import assert_close
 from fx2trt import InputTensorSpec, TRTModule, lower_to_trt, trt
 from fx2trt.comparison import TF32_TOLERANCE, relative_error
 from fx2trt.reference import evaluate
+from tests.converters.layers import layers_of
 
 pytestmark = [pytest.mark.pretrained, pytest.mark.filterwarnings("error::fx2trt.Fx2TrtWarning")]
 
@@ -19,11 +20,6 @@ SENTENCES = [
     "Nobody on the island could remember a winter in which the harbour had frozen before December.",
     "Yes.",
 ]
-
-
-def count_layers(network, kind):
-    definition = network.definition
-    return sum(trt.ILayer.type.fget(definition.get_layer(i)) == kind for i in range(definition.num_layers))
 
 
 def assert_agrees(lowered, model, label, *args, **kwargs):
@@ -43,7 +39,7 @@ def test_resnet50(engine_device, networks):
 
     lowered = lower_to_trt(model, [images[:1]], max_batch_size=8, tf32=False, device=engine_device)
     assert sum(isinstance(module, TRTModule) for module in lowered.modules()) == 1
-    assert count_layers(networks[0], trt.LayerType.ELEMENTWISE) == 17  # Residuals and a bias, but no batch norm.
+    assert len(layers_of(networks[0], trt.LayerType.ELEMENTWISE)) == 17  # Residuals and a bias, but no batch norm.
     for batch in (1, 3):
         assert_agrees(lowered, model, f"ResNet-50, batch {batch}", images[:batch])
 
@@ -57,7 +53,7 @@ def test_bert(engine_device, networks):
     specs = [InputTensorSpec((-1, -1), torch.int64, shape_ranges=[((1, 1), (4, 64), (8, 512))])] * len(example)
     lowered = lower_to_trt(model, [], kwarg_inputs=example, input_specs=specs, tf32=False, device=engine_device)
     assert sum(isinstance(module, TRTModule) for module in lowered.modules()) == 1
-    assert count_layers(networks[0], trt.LayerType.ATTENTION_INPUT) == 12
+    assert len(layers_of(networks[0], trt.LayerType.ATTENTION_INPUT)) == 12
     longest = tokenizer(SENTENCES[1] * 40, truncation=True, max_length=512, return_tensors="pt")
     for label, inputs in {"one sentence": example, "padded batch": batch, "512 tokens": longest}.items():
         assert_agrees(lowered, model, f"BERT, {label}", **inputs)
