@@ -61,12 +61,16 @@ def _expressions(module: AccModule) -> list[Any]:
 
 def _is_magnified(node: fx.Node) -> bool:
     """Whether a use of `node` can turn a tiny error in a value near zero into a large one."""
-    for user in node.users:
-        name = getattr(user.target, "__name__", None)
-        if name in _STEEP_AT_ZERO or (name == "div" and user.kwargs["other"] is node):
-            return True
-        if _is_scalar(user.meta.get("val")) and _is_magnified(user):
-            return True
+    pending, seen = [node], {node}
+    while pending:
+        source = pending.pop()
+        for user in source.users:
+            name = getattr(user.target, "__name__", None)
+            if name in _STEEP_AT_ZERO or (name == "div" and user.kwargs["other"] is source):
+                return True
+            if user not in seen and _is_scalar(user.meta.get("val")):
+                seen.add(user)
+                pending.append(user)
     return False
 
 

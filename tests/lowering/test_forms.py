@@ -297,6 +297,17 @@ def test_a_call_is_rejected_if_float32_loses_the_difference_of_its_numbers():
     assert_agree(lowered, model, (x, 1.7e9, 1.7e9 + 0.5))
 
 
+def test_a_difference_is_followed_through_a_long_chain_of_reused_scalars():
+    def chain(_, x, start, end):
+        total = x.sum() * (end - start)
+        for _ in range(40):  # Each step doubles the number of paths.
+            total = total + total.sin()
+        return total
+
+    x = randn(4)
+    assert not fx2trt.explain(Net(chain), (x, 0.0, 1.0), additional_inputs=[(x, 1.0, 3.0)]).in_pytorch
+
+
 @pytest.mark.parametrize("low", [0.1, 0.3])
 def test_a_float_that_equals_a_threshold_takes_the_path_that_it_takes_in_python(low):
     x, model = randn(4), Net(lambda _, x, rate: x * 2 if rate > 0.3 else x * rate)
