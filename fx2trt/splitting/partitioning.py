@@ -51,7 +51,9 @@ class Partition:
 
     def summary(self) -> str:
         """Returns a one-line summary of what falls back to PyTorch, and why."""
-        ops = {node for part in self.parts for node in part.nodes if _is_op(node)} | self.reasons.keys()
+        # A floating op that only the output reads is in no part.
+        nodes = [*self.floating, *(node for part in self.parts for node in part.nodes)]
+        ops = {node for node in nodes if node.op != "get_attr" and _is_op(node)} | self.reasons.keys()
         first: dict[tuple[str, str], fx.Node] = {}
         for node, reason in self.reasons.items():
             first.setdefault((name_of(node), reason), node)

@@ -13,7 +13,7 @@ import pytest
 import torch
 from torch import nn
 
-from fx2trt import Fx2TrtWarning, InputError, backend, plugins
+from fx2trt import Fx2TrtWarning, InputError, backend, lower_to_trt, plugins
 from fx2trt.backend import Feature
 from fx2trt.cli import main
 from fx2trt.engine.network import Network
@@ -82,6 +82,17 @@ def test_the_text_names_each_node_and_cites_its_line_once(report):
     assert text.count("return torch.linalg.inv(x)") == 1
     assert all(f"{node.name} in {node.module!r}" in text for node in report.in_pytorch)
     assert "\nKept in float32\n" in text
+
+
+def test_the_log_line_counts_the_same_ops_even_one_that_no_part_holds(caplog):
+    model, inputs = (
+        as_module(lambda x: (torch.linalg.inv(x + torch.eye(3)), torch.arange(len(x)))),
+        [torch.randn(2, 3, 3)],
+    )
+    summary = explain(model, inputs, max_batch_size=4).summary
+    lower_to_trt(model, inputs, max_batch_size=4, device="cpu", verify=False)
+    counts = [re.search(r"(\d+) of (\d+) ops", text).groups() for text in (summary, caplog.text)]
+    assert counts[0] == counts[1]
 
 
 def test_the_json_holds_everything(report):
