@@ -1,7 +1,7 @@
 """The tracing pipeline: exports a model, normalizes it to acc_ops, and adds shape guards."""
 
 import contextlib
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +16,7 @@ from fx2trt.errors import EagerError, InputError, UnsupportedError
 from fx2trt.tracer import acc_ops, complex_numbers, decompositions  # noqa: F401 - importing them registers the rules
 from fx2trt.tracer.call_probing import probe_calls
 from fx2trt.tracer.eager.example import EagerRun, Example
+from fx2trt.tracer.eager.leaf_modules import NO_LEAVES, Leaves
 from fx2trt.tracer.eager.matmul_reuse import is_large, skip_repeated_matmuls
 from fx2trt.tracer.eager.reference import gpus_of
 from fx2trt.tracer.eager.script_check import check_torchscript
@@ -59,7 +60,7 @@ Recording = tuple[AccModule, Recorder, ShapeEnv]
 
 
 def trace_example(
-    example: Example, specs: Sequence[InputTensorSpec] | None = None, leaf_modules: Collection[type] = ()
+    example: Example, specs: Sequence[InputTensorSpec] | None = None, leaf_modules: Leaves = NO_LEAVES
 ) -> AccModule:
     """Traces `example` for the shape ranges in `specs`, or for its own static shapes."""
     paths = example.parameters.paths
@@ -76,8 +77,8 @@ def trace_example(
     return trace_with_empty_caches(example, specs, lambda: _trace(example, specs, leaf_modules))
 
 
-def _trace(example: Example, specs: Sequence[InputTensorSpec], leaf_modules: Collection[type]) -> AccModule:
-    carry_state(example, specs, leaf_modules)
+def _trace(example: Example, specs: Sequence[InputTensorSpec], leaf_modules: Leaves) -> AccModule:
+    carry_state(example, specs, leaf_modules.classes)
 
     def record() -> Recording:
         with Caches(example.model).cleaned():
@@ -134,7 +135,7 @@ def _with_numbers(traced: Structure, eager: Structure | None) -> Structure:
     return replace(traced, is_number=True) if is_number and isinstance(traced, Slot) else traced
 
 
-def _record_widest(example: Example, specs: Sequence[InputTensorSpec], leaf_modules: Collection[type]) -> Recording:
+def _record_widest(example: Example, specs: Sequence[InputTensorSpec], leaf_modules: Leaves) -> Recording:
     """Records at the example's sizes, or at others if a size that is derived from them is 0 or 1."""
 
     def elsewhere(first: Recording | None) -> Recording | None:
@@ -161,7 +162,7 @@ def _record_widest(example: Example, specs: Sequence[InputTensorSpec], leaf_modu
 def _record(
     example: Example,
     specs: Sequence[InputTensorSpec],
-    leaf_modules: Collection[type],
+    leaf_modules: Leaves,
     small_sizes: SmallSizes,
     candidates: Sequence[Sequence[Shape]] | None = None,
 ) -> Recording:

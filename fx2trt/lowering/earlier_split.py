@@ -18,7 +18,7 @@ from fx2trt.passes.eager import FlatInputs
 from fx2trt.runtime import TRTModule
 from fx2trt.runtime.other_core import OtherCore
 from fx2trt.tracer import acc_ops
-from fx2trt.tracer.eager.leaf_modules import Leaves
+from fx2trt.tracer.eager.leaf_modules import observe_leaves
 from fx2trt.tracer.ir.graph_utils import SOURCE_KEY, calls_in, inputs_of, outputs_of
 from fx2trt.tracer.registry import converts_torchvision
 from fx2trt.tracer.trace import trace_example
@@ -49,7 +49,9 @@ def _prepare_as_earlier(trace: Trace, options: GraphOptions, calibration: Sequen
     try:
         with holding_warnings():  # The first trace has given them.
             example = trace.form.example(trace.calls[0])
-            module = trace_example(example, trace.module.sizes.specs, Leaves(example, options.leaf_module_list or ()))
+            module = trace_example(
+                example, trace.module.sizes.specs, observe_leaves(example, options.leaf_module_list or ())
+            )
             again = replace(trace, example=example, module=module)
             return prepare(again, replace(options, in_place_kv_cache=False), calibration)
     finally:

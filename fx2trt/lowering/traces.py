@@ -28,7 +28,7 @@ from fx2trt.lowering.size_coverage import Shapes, SizeSpace, fits, static_axes
 from fx2trt.lowering.weight_selection import named_weights
 from fx2trt.runtime.weights import is_plain
 from fx2trt.tracer.eager.example import Example, run_at
-from fx2trt.tracer.eager.leaf_modules import Leaves
+from fx2trt.tracer.eager.leaf_modules import observe_leaves
 from fx2trt.tracer.ir.branches import other_path
 from fx2trt.tracer.ir.guards import StaticSizeError
 from fx2trt.tracer.ir.module import AccModule
@@ -203,7 +203,9 @@ class _FormTracer:
             example.mutable_weights -= folded
             try:
                 with call.named_in_errors():
-                    module = trace_example(example, specs, Leaves(example, self._options.leaf_module_list or ()))
+                    module = trace_example(
+                        example, specs, observe_leaves(example, self._options.leaf_module_list or ())
+                    )
             except StaticSizeError as error:
                 if not (error.axes and self._adds_sizes):
                     raise

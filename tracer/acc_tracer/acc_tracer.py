@@ -16,7 +16,7 @@ from fx2trt.errors import InputError, warn, warn_of_no_effect
 from fx2trt.tracer.acc_tracer.classic_graph import as_classic_graph
 from fx2trt.tracer.acc_tracer.value_checks import trace_past_checks
 from fx2trt.tracer.eager.example import Example, Model
-from fx2trt.tracer.eager.leaf_modules import Leaves
+from fx2trt.tracer.eager.leaf_modules import observe_leaves
 from fx2trt.tracer.ir.graph_utils import attribute_of, calls_in, inputs_of, leaves
 from fx2trt.tracer.ir.module import AccModule
 from fx2trt.tracer.trace import trace_example
@@ -93,7 +93,7 @@ def trace(
     removable = ["remove_assertions"] * bool(remove_assertions) + ["remove_exceptions"] * bool(remove_exceptions)
 
     def trace_for(example: Example, specs: Sequence[InputTensorSpec] | None) -> tuple[AccModule, dict[Origin, str]]:
-        observed = Leaves(example, leaf_modules)
+        observed = observe_leaves(example, leaf_modules)
         module, removed = trace_past_checks(lambda: trace_example(example, specs, observed), example, removable)
         return as_classic_graph(module, example.model) if classic_graph else module, removed
 

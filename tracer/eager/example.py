@@ -5,7 +5,7 @@ import copy
 import inspect
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -28,6 +28,9 @@ from fx2trt.tracer.eager.reference import OwnRandomNumbers, gpus_of, reference_k
 from fx2trt.tracer.eager.state_carrier import StateCarrier
 from fx2trt.tracer.ir import origin
 from fx2trt.tracer.torch_compat.api import FakeTensor
+
+if TYPE_CHECKING:
+    from fx2trt.tracer.eager.leaf_modules import Leaves
 
 
 @dataclass(frozen=True)
@@ -86,7 +89,7 @@ class Example:
     """Whether a trip count or a Python int that depends on input values is fixed and checked, instead of refused."""
     outcomes: Mapping[Origin, Sequence[int]] = {}
     """What the reads of tensor values at each line return in a trace, if that is not to follow from `tensors`."""
-    leaf_modules: Collection[type] = ()
+    leaf_modules: "Leaves"
     """Set by tracing, for the traces that size probing adds."""
     ties: Mapping[int, int] = {}
     """Maps a flat input to the one that the model gets in its place, because it depends on their being one tensor."""

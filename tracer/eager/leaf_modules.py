@@ -73,33 +73,33 @@ class Leaf:
         return structure.rebuild(seen.result, (aliases.get(place, results[place]) for place in range(count)))
 
 
-class Leaves(Collection[type]):
-    """The classes in `leaf_module_list`. `observed` holds the calls of their instances that have no converter."""
+@dataclass(frozen=True)
+class Leaves:
+    """The classes in `leaf_module_list`, and the calls of their instances that have no converter."""
 
-    def __init__(self, example: Example, classes: Collection[type]) -> None:
-        if not (isinstance(classes, list | tuple | set | frozenset) and all(map(is_module_class, classes))):
-            raise InputError(
-                "leaf_module_list must be a list of nn.Module classes. keep_in_torch takes single modules and ops."
-            )
-        self._classes = list(classes)
-        unconverted = set(classes) - {*MAPPINGS, *preserved_targets()} if example.has_data else set()
-        modules = [module for module in example.model.modules() if type(module) in unconverted]
-        self.observed = _observe(example, modules) if modules else {}
-        present = {type(module) for module in example.model.modules()}
-        for name in sorted(kind.__name__ for kind in set(classes) - present):
-            warn(f"{name} in leaf_module_list has no effect: no module has exactly that class.", NoEffectWarning)
-        called = {type(part) for module in self.observed for part in module.modules()}
-        for name in sorted(kind.__name__ for kind in (unconverted & present) - called):
-            warn(f"{name} in leaf_module_list has no effect: it is never called outside torch.cond.", NoEffectWarning)
+    classes: tuple[type, ...]
+    observed: Mapping[nn.Module, Leaf]
 
-    def __contains__(self, kind: object) -> bool:
-        return kind in self._classes
 
-    def __iter__(self) -> Iterator[type]:
-        return iter(self._classes)
+NO_LEAVES = Leaves((), {})
 
-    def __len__(self) -> int:
-        return len(self._classes)
+
+def observe_leaves(example: Example, classes: Collection[type]) -> Leaves:
+    """Runs the example to record the calls of modules of these `classes`, and warns of a class that has no effect."""
+    if not (isinstance(classes, list | tuple | set | frozenset) and all(map(is_module_class, classes))):
+        raise InputError(
+            "leaf_module_list must be a list of nn.Module classes. keep_in_torch takes single modules and ops."
+        )
+    unconverted = set(classes) - {*MAPPINGS, *preserved_targets()} if example.has_data else set()
+    modules = [module for module in example.model.modules() if type(module) in unconverted]
+    observed = _observe(example, modules) if modules else {}
+    present = {type(module) for module in example.model.modules()}
+    for name in sorted(kind.__name__ for kind in set(classes) - present):
+        warn(f"{name} in leaf_module_list has no effect: no module has exactly that class.", NoEffectWarning)
+    called = {type(part) for module in observed for part in module.modules()}
+    for name in sorted(kind.__name__ for kind in (unconverted & present) - called):
+        warn(f"{name} in leaf_module_list has no effect: it is never called outside torch.cond.", NoEffectWarning)
+    return Leaves(tuple(classes), observed)
 
 
 def eval_copy(module: nn.Module, memo: dict[int, Any] | None = None) -> nn.Module:

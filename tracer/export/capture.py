@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 import traceback
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -21,6 +21,7 @@ from fx2trt.tracer.decompositions.modelopt import unwrap_compressed_weights
 from fx2trt.tracer.decompositions.quantization import add_pt2e_rules, freeze_fake_quantizers
 from fx2trt.tracer.eager.data_attribute import following_assignments, write_back
 from fx2trt.tracer.eager.example import Example, temporary_eval
+from fx2trt.tracer.eager.leaf_modules import NO_LEAVES, Leaves
 from fx2trt.tracer.export.batched_nms import tracing_batched_nms
 from fx2trt.tracer.export.image_sizes import resizing_any_image
 from fx2trt.tracer.export.interception import Interceptor, OpaqueCall, opaque_call_table
@@ -68,7 +69,7 @@ class _FlatModel(nn.Module):
         self,
         example: Example,
         specs: Sequence[InputTensorSpec],
-        leaf_modules: Collection[type],
+        leaf_modules: Leaves,
         report: Callable[[tuple[Structure, dict[int, int]]], None],
         reading: Callable[[Sequence[torch.Tensor]], contextlib.AbstractContextManager[list[torch.Tensor]]],
     ) -> None:
@@ -122,7 +123,7 @@ def _install_ranges(tensors: Sequence[torch.Tensor], specs: Sequence[InputTensor
 def capture(
     example: Example,
     specs: Sequence[InputTensorSpec],
-    leaf_modules: Collection[type] = (),
+    leaf_modules: Leaves = NO_LEAVES,
     *,
     candidates: Iterable[Sequence[Shape]] | None = None,
 ) -> Captured:
@@ -189,7 +190,7 @@ def _export(
     example: Example,
     specs: Sequence[InputTensorSpec],
     shapes: Sequence[Shape],
-    leaf_modules: Collection[type],
+    leaf_modules: Leaves,
     state: frozenset[Hashable] = frozenset(),
 ) -> Captured:
     # Fresh tensors: export treats inputs that share memory as aliases, and it never reads their data.

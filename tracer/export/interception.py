@@ -6,7 +6,7 @@ import inspect
 import itertools
 import traceback
 import types
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -166,13 +166,12 @@ def run_node(node: fx.Node, args: Any, kwargs: Any) -> Any:
 class Interceptor(TorchFunctionMode):
     """Intercepts calls while the model runs under torch.export, and tags each op with its source line."""
 
-    def __init__(self, model: nn.Module, leaf_modules: Collection[type]) -> None:
+    def __init__(self, model: nn.Module, leaf_modules: Leaves) -> None:
         super().__init__()
         self._model = model
-        self._targets = {*MAPPINGS, *preserved_targets(), *leaf_modules}
-        self._leaf_classes = set(leaf_modules) - {*MAPPINGS, *preserved_targets()}
-        observed = leaf_modules.observed if isinstance(leaf_modules, Leaves) else {}
-        self._leaves = {module: leaf.functional_forward(_hide_leaf) for module, leaf in observed.items()}
+        self._targets = {*MAPPINGS, *preserved_targets(), *leaf_modules.classes}
+        self._leaf_classes = set(leaf_modules.classes) - {*MAPPINGS, *preserved_targets()}
+        self._leaves = {module: leaf.functional_forward(_hide_leaf) for module, leaf in leaf_modules.observed.items()}
         self._packed = PackedSequences(_hide, lambda: _interceptor.get() is self)
 
     @contextlib.contextmanager
