@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+import diffusers
 import torch
 import torch.nn.functional as F
 import torchvision
@@ -12,7 +13,9 @@ from torch import Tensor, nn
 from torchvision.models import resnet, swin_transformer
 from transformers.activations import gelu_new
 
+from benchmarks.yolo import Yolo
 from fx2trt import InputTensorSpec
+from fx2trt.generation.steps import Decoder
 from tests.models.cases import perturbed
 
 BATCH, LENGTH = 2, 128
@@ -24,12 +27,14 @@ class Subject:
     inputs: list[Tensor]
     attentions: int = 0
     specs: list[InputTensorSpec] = dataclasses.field(default_factory=list)
+    written: int = 0
+    """How many of the last inputs the model writes to. An ONNX graph has to return them instead."""
 
     def to(self, dtype: torch.dtype) -> "Subject":
         inputs = [tensor.to(dtype) if tensor.is_floating_point() else tensor for tensor in self.inputs]
         pairs = zip(self.specs or InputTensorSpec.from_tensors(inputs), inputs, strict=True)
         specs = [spec._replace(dtype=tensor.dtype) for spec, tensor in pairs]
-        return Subject(self.model.to(dtype), inputs, self.attentions, specs)
+        return dataclasses.replace(self, model=self.model.to(dtype), inputs=inputs, specs=specs)
 
 
 class FirstOutput(nn.Module):
@@ -42,6 +47,28 @@ class FirstOutput(nn.Module):
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Any:
         return self.model(input_ids=input_ids, attention_mask=attention_mask)[0]
+
+
+class Denoiser(nn.Module):
+    """A model of diffusers, called with tensors alone."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, latents: Tensor, timesteps: Tensor, condition: Tensor) -> Any:
+        return self.model(latents, timesteps, condition, return_dict=False)[0]
+
+
+class DecodeStep(nn.Module):
+    """The step that `lower_for_generation` lowers, with the cache as separate arguments."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.step = Decoder(model)
+
+    def forward(self, tokens: Tensor, mask: Tensor, start: Tensor, positions: Tensor, *cache: Tensor) -> Any:
+        return self.step(tokens, mask, start, torch.tensor([0]), list(cache), positions)
 
 
 def _images() -> list[Tensor]:
@@ -89,16 +116,64 @@ def gpt2(small: bool) -> Subject:
     return _decoder(transformers.GPT2LMHeadModel(transformers.GPT2Config(**(tiny if small else {}))))
 
 
+def _llama_sizes(small: bool) -> dict[str, int]:
+    return {
+        "vocab_size": 1000 if small else 32000,
+        "hidden_size": 512,
+        "num_hidden_layers": 2 if small else 4,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 2,
+    }
+
+
+def _llama(small: bool) -> nn.Module:
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**_llama_sizes(small), intermediate_size=1376))
+
+
 def llama(small: bool) -> Subject:
-    config = transformers.LlamaConfig(
-        vocab_size=1000 if small else 32000,
-        hidden_size=512,
-        intermediate_size=1376,
-        num_hidden_layers=2 if small else 4,
-        num_attention_heads=8,
-        num_key_value_heads=2,
+    return _decoder(_llama(small))
+
+
+def mixtral(small: bool) -> Subject:
+    config = transformers.MixtralConfig(**_llama_sizes(small), intermediate_size=256)
+    return _decoder(transformers.MixtralForCausalLM(config))
+
+
+def decode_step(small: bool) -> Subject:
+    model, capacity, start = _llama(small), 1024, 5
+    layers = model.config.num_hidden_layers
+    cache = [torch.randn(1, 2, capacity, 64) for _ in range(2 * layers)]
+    inputs = [torch.tensor([[1]]), torch.arange(capacity)[None] > 0, torch.tensor(start), torch.tensor([[start]])]
+    return Subject(DecodeStep(model), inputs + cache, layers, written=len(cache))
+
+
+def yolo(small: bool) -> Subject:
+    side = 128 if small else 640
+    return Subject(Yolo(side), [torch.rand(1, 3, side, side)])
+
+
+def _latents() -> list[Tensor]:
+    return [torch.randn(BATCH, 4, 32, 32), torch.randint(1000, (BATCH,))]
+
+
+def dit(small: bool) -> Subject:
+    layers = 2 if small else 12
+    model = diffusers.DiTTransformer2DModel(12, 64, out_channels=8, num_layers=layers)
+    return Subject(Denoiser(model), [*_latents(), torch.randint(1000, (BATCH,))], layers)
+
+
+def unet(small: bool) -> Subject:
+    widths = (64, 128) if small else (64, 128, 256, 256)
+    model = diffusers.UNet2DConditionModel(
+        block_out_channels=widths,
+        down_block_types=("CrossAttnDownBlock2D",) * (len(widths) - 1) + ("DownBlock2D",),
+        up_block_types=("UpBlock2D",) + ("CrossAttnUpBlock2D",) * (len(widths) - 1),
+        layers_per_block=1 if small else 2,
+        cross_attention_dim=768,
+        attention_head_dim=2,  # diffusers reads this as the number of heads.
     )
-    return _decoder(transformers.LlamaForCausalLM(config))
+    attentions = sum(isinstance(module, diffusers.models.attention.Attention) for module in model.modules())
+    return Subject(Denoiser(model), [*_latents(), torch.randn(BATCH, 77, 768)], attentions)
 
 
 def lstm(small: bool) -> Subject:
@@ -114,6 +189,11 @@ MODELS: dict[str, Callable[[bool], Subject]] = {
     "GPT-2": gpt2,
     "Llama": llama,
     "LSTM": lstm,
+    "YOLO": yolo,
+    "DiT-B/2": dit,
+    "SD UNet": unet,
+    "Mixtral": mixtral,
+    "Decode step": decode_step,
 }
 
 
@@ -121,7 +201,7 @@ def make(name: str, dtype: torch.dtype, *, small: bool) -> Subject:
     """With `small`, the model has few layers and a short vocabulary."""
     torch.manual_seed(0)
     subject = MODELS[name](small)
-    perturbed(subject.model, [torch.randn(4, 3, 64, 64)])
+    perturbed(subject.model, subject.inputs)
     return subject.to(dtype)
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import gc
 import logging
 import multiprocessing
@@ -13,6 +14,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
+
+import torch
+import transformers
+from torch import Tensor
 
 from benchmarks.models import Subject
 from fx2trt import lower_to_trt
@@ -31,15 +36,32 @@ def by_fx2trt(subject: Subject, **options: Any) -> Any:
     return lower_to_trt(subject.model, subject.inputs, input_specs=subject.specs, device="cpu", **options)
 
 
-def by_onnx(subject: Subject, dynamo: bool = True) -> Any:
-    return build_by_onnx(Flat(subject.model, subject.inputs, {}), subject.inputs, subject.specs, dynamo=dynamo)
+class ForOnnx(Flat):
+    """Returns the inputs that the model writes to. With `inner`, it computes in that dtype between float32 tensors."""
+
+    def __init__(self, subject: Subject, inner: torch.dtype | None) -> None:
+        super().__init__(subject.model.to(inner), subject.inputs, {})
+        self.first_written, self.inner = len(subject.inputs) - subject.written, inner
+
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        inputs = [each.to(self.inner) if self.inner and each.is_floating_point() else each for each in tensors]
+        written = [each.clone() for each in inputs[self.first_written :]]
+        outputs = *super().forward(*inputs[: self.first_written], *written), *written
+        return tuple(each.float() if each.dtype == self.inner else each for each in outputs)
+
+
+def by_onnx(subject: Subject, dynamo: bool = True, inner: torch.dtype | None = None) -> Any:
+    for module in subject.model.modules():
+        if isinstance(module, transformers.MixtralForCausalLM):
+            module.set_experts_implementation("batched_mm")  # Both exporters fail on the default, `grouped_mm`.
+    return build_by_onnx(ForOnnx(subject, inner), subject.inputs, subject.specs, dynamo=dynamo)
 
 
 OURS, ONNX, LEGACY = "fx2trt", "ONNX", "ONNX, dynamo=False"
 ROUTES: dict[str, Callable[[Subject], Any]] = {
     OURS: by_fx2trt,
     ONNX: by_onnx,
-    LEGACY: lambda subject: by_onnx(subject, dynamo=False),
+    LEGACY: functools.partial(by_onnx, dynamo=False),
 }
 
 
