@@ -39,6 +39,7 @@ _KIND = "cache entry"
 _ENTRY = re.compile(r"[0-9a-f]{64}\.fx2trt-cache")
 _PARTIAL = re.compile(rf"\.{_ENTRY.pattern}\.\w+\.partial")
 _STALE_PARTIAL_SECONDS = 3600
+_IMPORT_TIME = time.time()
 _SCHEMA = {"key": str, "provenance": dict, "inputs": [str], "outputs": [str], "plan": int, "network": int | None}
 
 _log = logging.getLogger("fx2trt.cache")
@@ -166,7 +167,7 @@ def _converter_digest(node: fx.Node, digests: dict[int, tuple[Any, str]]) -> str
 
 
 def _environment(device: torch.device) -> list[Any]:
-    versions = [_SOURCE, sys.version, str(torch.__version__), np.__version__, sympy.__version__]
+    versions = [_own_source(), sys.version, str(torch.__version__), np.__version__, sympy.__version__]
     features = [feature.name for feature in backend.Feature if backend.has(feature)]
     # Standard TensorRT chooses kernels by timing them on this specific GPU model.
     gpu_name = None if backend.flavour == "rtx" else torch.cuda.get_device_name(device.index)
@@ -180,11 +181,13 @@ def _environment(device: torch.device) -> list[Any]:
     ]
 
 
+@functools.cache
 def _own_source() -> list[str]:
     """Hashes fx2trt's source files, since the version number alone would miss edits to a checkout."""
     directories = [directory for package in (fx2trt, converters, plugins, tracer) for directory in package.__path__]
     files = {path.resolve() for directory in directories for path in Path(directory).rglob("*.py")}
-    return [fx2trt.__version__, *sorted(hashlib.sha256(path.read_bytes()).hexdigest() for path in files)]
-
-
-_SOURCE = _own_source()  # Computed at import, to match the loaded code even if the files change later.
+    digests = sorted(hashlib.sha256(path.read_bytes()).hexdigest() for path in files)
+    for path in files:
+        if _IMPORT_TIME <= path.stat().st_ctime <= time.time():  # A later time is from a file server's clock.
+            raise NotFingerprintable(f"{path} has changed since fx2trt was imported")
+    return [fx2trt.__version__, *digests]

@@ -54,6 +54,15 @@ def key_of(traced, specs=SPECS, verbosity=0, **settings):
     return cache.entry_for(traced, specs, torch.device("cpu"), build_settings, verbosity, {}).path
 
 
+def test_the_source_is_hashed_on_demand_and_only_as_it_was_imported(traced, build, monkeypatch):
+    cache._own_source.cache_clear()
+    monkeypatch.setattr(cache, "_IMPORT_TIME", 0)
+    build(traced, cache_dir=None)
+    assert not cache._own_source.cache_info().misses
+    with pytest.warns(Fx2TrtWarning, match="has changed since fx2trt was imported"):
+        assert [build(traced)[1] for _ in range(2)] == [False, False]
+
+
 def test_a_hit_converts_and_builds_nothing(engine_device, model, build, networks):
     (cold, was_cached), (warm, is_cached) = (build(acc_tracer.trace(model, [X]), engine_device) for _ in range(2))
     assert (was_cached, is_cached, len(networks)) == (False, True, 1)
@@ -93,7 +102,11 @@ def test_the_key_follows_graph_weights_shapes_settings_and_versions(model, trace
     keys += [*(key_of(traced, **{name: value}) for name, value in changes.items()), key_of(traced, verbosity=2)]
     with backend.without(backend.Feature.CUMULATIVE):
         keys.append(key_of(traced))
-    for owner, name, value in [(torch, "__version__", "9"), (backend.trt, "__version__", "9"), (cache, "_SOURCE", [])]:
+    for owner, name, value in [
+        (torch, "__version__", "9"),
+        (backend.trt, "__version__", "9"),
+        (cache, "_own_source", list),
+    ]:
         with monkeypatch.context() as patch:
             patch.setattr(owner, name, value)
             keys.append(key_of(traced))
