@@ -1,5 +1,6 @@
 """The converter registry: maps each op to its converter and to the conditions under which it is supported."""
 
+import functools
 import inspect
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -37,7 +38,7 @@ class Converter:
     takes_node: bool = False
     """Whether `build` and `unless` receive the FX node before the op's arguments, to read its symbolic shapes."""
 
-    @property
+    @functools.cached_property
     def is_classic(self) -> bool:
         """Whether the function has the classic signature `fn(network, target, args, kwargs, name)`."""
         kinds = [parameter.kind for parameter in inspect.signature(self.build).parameters.values()]

@@ -77,14 +77,17 @@ def _declare(description: AccOp) -> Function:
     if any(parameter.kind is not parameter.KEYWORD_ONLY for parameter in signature.parameters.values()):
         raise InputError(f"An acc_op is keyword-only, as in `def {body.__name__}(*, input): ...`.")
 
+    defaults = {name: parameter.default for name, parameter in signature.parameters.items()}
+    required = {name for name, default in defaults.items() if default is inspect.Parameter.empty}
+
     @functools.wraps(body)
     def op(**kwargs: Any) -> Any:
         listener = acc_op_listener.get()
         if listener is None:
             return body(**kwargs)
-        bound = signature.bind(**kwargs)
-        bound.apply_defaults()
-        return listener(op, dict(bound.arguments))
+        if not required <= kwargs.keys() <= defaults.keys():
+            signature.bind(**kwargs)  # It raises the TypeError.
+        return listener(op, {**defaults, **kwargs})
 
     ACC_OPS[op] = description
     return op

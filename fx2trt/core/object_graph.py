@@ -11,17 +11,22 @@ import sysconfig
 import types
 import weakref
 from collections.abc import Callable, Collection, Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import nn
 
 from fx2trt.core.torch_compat import GENERATED_FILE_PREFIX, PRIVATE_MODULE_PREFIX
 
+T = TypeVar("T")
+
 CachedFunction: Any = type(functools.cache(len))
 CONTAINERS = (collections.OrderedDict, dict, list, set, collections.deque)
 CALLBACKS = (types.FunctionType, types.MethodType, types.BuiltinMethodType, functools.partial, weakref.ref)
+_HOLDERS = (*CONTAINERS, tuple, frozenset, *CALLBACKS, CachedFunction, types.CellType, type)
+"""The classes whose instances refer to more than their attributes."""
 _SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size})
+_TABLES = frozenset({collections.OrderedDict, dict, list, set})
 _PLAIN_STANDARD_MODULES = ("argparse", "collections", "types")
 _MACHINERY = (
     PRIVATE_MODULE_PREFIX,
@@ -46,6 +51,11 @@ class Contents(NamedTuple):
     names: dict[str, Any]
     """The global variables that a function uses."""
 
+    @property
+    def is_empty(self) -> bool:
+        """Whether the owner is a built-in container that held nothing."""
+        return not (self.items or self.attributes) and type(self.owner) in _TABLES
+
     def references(self) -> list[Any]:
         every = (*self.attributes.values(), *self.items, *self.names.values())
         return [value for value in every if type(value) not in _SCALARS]
@@ -56,17 +66,41 @@ def is_a(value: object, kinds: Any) -> bool:
     return issubclass(type(value), kinds)
 
 
+def is_empty(value: Any) -> bool:
+    """Whether `value` is a built-in container that holds nothing, as most objects of a model are: tables of hooks."""
+    return type(value) in _TABLES and not (value or (type(value) is collections.OrderedDict and vars(value)))
+
+
+def per_class(function: Callable[[type], T]) -> Callable[[type], T]:
+    """Like `functools.cache`, but it doesn't keep a class alive, since a generated one may refer to weights."""
+    known = weakref.WeakKeyDictionary[type, T]()
+
+    @functools.wraps(function)
+    def cached(kind: type) -> T:
+        try:
+            return known[kind]
+        except KeyError:
+            return known.setdefault(kind, function(kind))
+
+    return cached
+
+
 def walk(roots: Iterable[Any], found: dict[int, Contents], follow: Callable[[Contents], Iterable[Any]]) -> None:
     """Adds `roots` to `found`, by id, and then whatever `follow` returns for each object that it adds."""
     pending = list(roots)
     while pending:
-        if id(value := pending.pop()) not in found:
-            found[id(value)] = contents_of(value)
-            pending += follow(found[id(value)])
+        if (key := id(value := pending.pop())) not in found:
+            found[key] = contents = contents_of(value)
+            if not contents.is_empty:
+                pending += follow(contents)
 
 
 def contents_of(value: Any) -> Contents:
+    if is_empty(value):
+        return Contents(value, {}, [], {})
     attributes = attributes_of(value) if is_plain_class(type(value)) else {}
+    if not is_a(value, _HOLDERS):
+        return Contents(value, attributes, [], {})
     items: list[Any] = []
     names = {}
     if is_a(value, types.FunctionType):
@@ -121,7 +155,10 @@ def _reached_from(scopes: Collection[dict[str, Any]]) -> dict[int, Any]:
 
 
 def base_of(value: object, kinds: Iterable[type]) -> Any:
-    return next((kind for kind in kinds if is_a(value, kind)), None)
+    for kind in kinds:
+        if issubclass(type(value), kind):
+            return kind
+    return None
 
 
 def attributes_of(value: object) -> dict[str, Any]:
@@ -130,11 +167,13 @@ def attributes_of(value: object) -> dict[str, Any]:
     for name, slot in slots_of(type(value)).items():
         with contextlib.suppress(AttributeError):
             attributes[name] = slot.__get__(value)
-    with contextlib.suppress(AttributeError):
-        attributes.update(object.__getattribute__(value, "__dict__"))
-    return attributes
+    try:
+        return {**attributes, **object.__getattribute__(value, "__dict__")}
+    except AttributeError:
+        return attributes
 
 
+@per_class
 def slots_of(kind: type) -> dict[str, Any]:
     members = (item for base in kind.__mro__ if "__slots__" in vars(base) for item in vars(base).items())
     return {name: member for name, member in members if is_a(member, types.MemberDescriptorType)}
@@ -150,10 +189,19 @@ def set_attribute(owner: object, name: str, value: Any) -> None:
         object.__getattribute__(owner, "__dict__")[name] = value
 
 
+def set_attributes(owner: object, values: dict[str, Any]) -> None:
+    if values and not (isinstance(owner, type) or slots_of(type(owner))):
+        object.__getattribute__(owner, "__dict__").update(values)
+        return
+    for name, value in values.items():
+        set_attribute(owner, name, value)
+
+
 def delete_attribute(owner: object, name: str) -> None:
     (type if isinstance(owner, type) else object).__delattr__(owner, name)
 
 
+@per_class
 def is_plain_class(kind: type) -> bool:
     """Whether instances keep their data in attributes, unlike a lock, a logger, a class or one of torch's internals."""
     if issubclass(kind, nn.Module):

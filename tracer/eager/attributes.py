@@ -6,14 +6,13 @@ import pickle
 import random
 from collections import deque
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fx2trt.core.object_graph import CALLBACKS, attributes_of, is_a, is_plain_class, set_attribute
-from fx2trt.core.structure import Attribute
+from fx2trt.core.object_graph import CALLBACKS, attributes_of, is_a, is_empty, is_plain_class, set_attribute
 from fx2trt.tracer.eager.iterators import Count
 from fx2trt.tracer.eager.reference import is_dense
 from fx2trt.tracer.torch_compat.api import MEMBER_ATTRIBUTES, FakeTensor
@@ -21,19 +20,29 @@ from fx2trt.tracer.torch_compat.api import MEMBER_ATTRIBUTES, FakeTensor
 Path = tuple[Any, ...]
 """The attributes, keys and indices that lead from a model to a value."""
 
-_MEMBERS = frozenset(map(Attribute, MEMBER_ATTRIBUTES))
+
+class _Attribute(NamedTuple):
+    """A step of a path that is not a dict key or an index. It is a tuple, because paths are hashed very often."""
+
+    name: str
+    kind: type = object
+    """Keeps it from being equal to a dict key."""
+
+
+_MEMBERS = frozenset(map(_Attribute, MEMBER_ATTRIBUTES))
 # Recurrent layers refresh their list of weights on each call.
 _IGNORED = {*vars(nn.Module()), "_flat_weights", "_flat_weight_refs"} - {*MEMBER_ATTRIBUTES}
 _SEQUENCES = (list, tuple, deque)
 _SCALARS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device)
+_CHILDLESS = (*_SCALARS, Tensor)
 
 
 def _children(value: Any) -> dict[Any, Any]:
-    if is_a(value, (Tensor, *_SCALARS)):
+    if is_a(value, _CHILDLESS):
         return {}
     attributes = attributes_of(value) if is_plain_class(type(value)) else {}
     ignored = _IGNORED if is_a(value, nn.Module) else ()
-    children = {Attribute(name): part for name, part in attributes.items() if name not in ignored}
+    children = {_Attribute(name): part for name, part in attributes.items() if name not in ignored}
     return {**children, **dict(_items(value))}
 
 
@@ -49,6 +58,8 @@ def values_in(model: nn.Module) -> dict[Path, Any]:
     while pending:
         path, value = pending.popleft()
         found[path] = value
+        if is_a(value, _CHILDLESS) or is_empty(value):
+            continue
         if id(value) not in entered or is_a(value, tuple):
             entered.add(id(value))
             pending += [((*path, key), child) for key, child in _children(value).items()]
@@ -68,7 +79,7 @@ def assign(owner: Any, path: Path, value: Any) -> Any:
     value = assign(child, path[1:], value) if path[1:] else value
     if value is child:
         return owner
-    if isinstance(key, Attribute):
+    if isinstance(key, _Attribute):
         set_attribute(owner, key.name, value)
     elif isinstance(owner, tuple):
         return getattr(owner, "_make", type(owner))([*owner[:key], value, *owner[key + 1 :]])
@@ -80,7 +91,7 @@ def assign(owner: Any, path: Path, value: Any) -> Any:
 def name_of(path: Path) -> str:
     """The path as Python code, such as `decoder.cache['key'][0]`."""
     steps = [
-        f".{key.name}" if isinstance(key, Attribute) else f".{key}" if before in _MEMBERS else f"[{key!r}]"
+        f".{key.name}" if isinstance(key, _Attribute) else f".{key}" if before in _MEMBERS else f"[{key!r}]"
         for before, key in zip((None, *path), path, strict=False)
         if key not in _MEMBERS
     ]
@@ -98,6 +109,8 @@ def is_plain_tensor(value: object) -> bool:
 
 def describe(value: Any) -> Any:
     """All that Python code can learn from `value` without looking at its children or at the data of a tensor."""
+    if type(value) in _SCALARS:
+        return repr(value)
     if is_a(value, Tensor):
         return Tensor, None if value.is_nested else tuple(value.shape), value.dtype
     if is_a(value, (np.ndarray, np.generic)):

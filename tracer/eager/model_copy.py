@@ -68,27 +68,26 @@ class _Copier:
     def __init__(self, model: nn.Module, cloned: tuple[type, ...], *, keeps_scripts: bool = False) -> None:
         self._cloned = cloned
         self._found: dict[int, Contents] = {}
-        self._copies: dict[int, Any] = {}
         for module in model.modules():
             if isinstance(module, fx.GraphModule):
                 module.code  # noqa: B018 - a lazy GraphModule compiles now, since the copy shares its class.
         object_graph.walk([model], self._found, lambda x: () if _is_shared(x.owner) else x.references())
-        held = [x.owner for x in self._found.values() if not _is_shared(x.owner)]
+        self._copies: dict[int, Any] = {key: type(x.owner)() for key, x in self._found.items() if x.is_empty}
+        others = [x for key, x in self._found.items() if key not in self._copies]
+        held = [x.owner for x in others if not _is_shared(x.owner)]
         self._copy_tensors([value for value in held if is_a(value, Tensor)])
         for value in held:
             self._add_blank(value)
-        if scripts := [x.owner for x in self._found.values() if is_a(x.owner, ScriptModule)]:
+        if scripts := [x.owner for x in others if is_a(x.owner, ScriptModule)]:
             twins = copy.deepcopy(scripts) if keeps_scripts else self._unscripted(scripts)
             self._copies.update(zip(map(id, scripts), twins, strict=True))
 
         methods = {kind: _user_methods(kind) for kind in {type(value) for value in held}}
-        callbacks = [
-            x for contents in self._found.values() if is_a(contents.owner, CALLBACKS) for x in contents.references()
-        ]
+        callbacks = [x for contents in others if is_a(contents.owner, CALLBACKS) for x in contents.references()]
         functions = [function for table in methods.values() for function in table.values()]
         object_graph.walk([*callbacks, *functions], self._found, _outside_classes)
         self._affected = self._referrers([*self._copies, *(id(x) for x in held if is_a(x, CachedFunction))])
-        for key in self._affected:
+        for key in self._affected - self._copies.keys():
             self._add_blank(self._found[key].owner)
         self._fill()
         # A method may name a part of the model through a global variable or a closure, instead of `self`.
@@ -106,12 +105,12 @@ class _Copier:
     def _referrers(self, keys: Iterable[int]) -> set[int]:
         """The ids in `keys`, and those of the objects from which one of them can be reached."""
         # Tracing recognizes these functions by identity.
-        fixed = set(map(id, (*MAPPINGS, *preserved_targets())))
+        fixed, reached = set(map(id, (*MAPPINGS, *preserved_targets()))), set(keys)
         parents = collections.defaultdict(list)
-        for key, contents in self._found.items():
-            for value in _outside_classes(contents) if key not in fixed else ():
+        for key in self._found.keys() - fixed - reached:
+            for value in _outside_classes(self._found[key]):
                 parents[id(value)].append(key)
-        reached, pending = set(), list(keys)
+        pending = [parent for key in reached & parents.keys() for parent in parents[key]]
         while pending:
             if (key := pending.pop()) not in reached:
                 reached.add(key)
@@ -168,6 +167,7 @@ class _Copier:
 
     def _fill(self) -> None:
         blanks = [(self._found[key], blank) for key, blank in self._copies.items()]
+        blanks = [(x, blank) for x, blank in blanks if x.attributes or x.items or is_a(blank, types.CellType)]
         blanks = [(x, blank) for x, blank in blanks if not is_a(x.owner, (ScriptModule, *_GENERATORS))]
         for contents, blank in blanks:
             self._copy_attributes(contents, blank)
@@ -183,8 +183,7 @@ class _Copier:
                 (blank.cell_contents,) = items
 
     def _copy_attributes(self, contents: Contents, twin: Any) -> None:
-        for name, value in contents.attributes.items():
-            object_graph.set_attribute(twin, name, self._copy_of(value))
+        object_graph.set_attributes(twin, {name: self._copy_of(x) for name, x in contents.attributes.items()})
 
     def _copy_of(self, value: Any) -> Any:
         if id(value) not in self._affected:

@@ -14,7 +14,16 @@ import torch
 from torch import nn
 
 from fx2trt.core import object_graph
-from fx2trt.core.object_graph import CONTAINERS, CachedFunction, Contents, base_of, contents_of, is_a
+from fx2trt.core.object_graph import (
+    CONTAINERS,
+    CachedFunction,
+    Contents,
+    base_of,
+    contents_of,
+    is_a,
+    is_empty,
+    per_class,
+)
 from fx2trt.tracer.eager.example import Example
 from fx2trt.tracer.torch_compat.api import FakeTensor
 
@@ -32,12 +41,11 @@ class Caches:
 
     def __init__(self, model: nn.Module) -> None:
         self._before: dict[int, Contents] = {}
-        self._running: set[types.CodeType] = set()
+        self._running: set[int] = set()
         object_graph.walk([model], self._before, self._follow)
         self._older_fakes = {key for key, contents in self._before.items() if is_a(contents.owner, _FAKES)}
-        functions = [
-            contents for contents in self._before.values() if not object_graph.is_library_function(contents.owner)
-        ]
+        functions = [x for x in self._before.values() if type(x.owner) is types.FunctionType]
+        functions = [x for x in functions if not object_graph.is_library_function(x.owner)]
         used = [value for contents in functions for value in _variables(contents)]
         cached = [x.items[0] for x in self._before.values() if is_a(x.owner, CachedFunction)]
         self.has_shared_cache = any(value is None or is_a(value, dict) for value in used) or not all(
@@ -63,17 +71,16 @@ class Caches:
             found.append(owner.__func__)
         elif is_a(owner, property):
             found.append(owner.fget)
-        found += [
-            kind for kind in (owner if is_a(owner, type) else type(owner)).__mro__ if is_model_code(kind.__module__)
-        ]
+        if _has_model_code(kind := owner if is_a(owner, type) else type(owner)):
+            found += [base for base in kind.__mro__ if is_model_code(base.__module__)]
         return found
 
     def note_frames(self, frame: types.FrameType | None) -> None:
         """Adds the global variables of the running functions, which may be a library's."""
         while frame and frame.f_code is not Example.call.__code__:
             code, scope = frame.f_code, frame.f_globals
-            if is_model_code(scope.get("__name__")) and code not in self._running:
-                self._running.add(code)
+            if id(code) not in self._running and is_model_code(scope.get("__name__")):
+                self._running.add(id(code))  # The snapshot keeps it alive.
                 names = {name: scope[name] for name in object_graph.globals_in(code) if name in scope}
                 closure = tuple(types.CellType() for _ in code.co_freevars)
                 function = types.FunctionType(code, scope, closure=closure)
@@ -88,11 +95,14 @@ class Caches:
         def unknown(values: Iterable[Any]) -> list[Any]:
             return [value for value in values if id(value) not in self._before or is_a(value, _FAKES)]
 
-        object_graph.walk(unknown(values), new, lambda contents: unknown(contents.references()))
+        if not (roots := unknown(values)):
+            return False
+        object_graph.walk(roots, new, lambda contents: unknown(contents.references()))
         return any(is_a(contents.owner, _FAKES) and key not in self._older_fakes for key, contents in new.items())
 
     def clean(self) -> None:
-        tainted = {key: then for key, then in self._before.items() if self._holds_fake(_values_now(then))}
+        filled = {key: then for key, then in self._before.items() if not is_empty(then.owner)}
+        tainted = {key: then for key, then in filled.items() if self._holds_fake(_values_now(then))}
         # Variables that are assigned together, such as a table and its length, are rolled back together.
         for then in self._before.values():
             if is_a(then.owner, types.FunctionType) and any(id(cell) in tainted for cell in then.items):
@@ -152,6 +162,11 @@ def clean_caches() -> None:
 
 def is_model_code(module_name: object) -> bool:
     return str(module_name).partition(".")[0] not in _NOT_THE_MODEL
+
+
+@per_class
+def _has_model_code(kind: type) -> bool:
+    return any(is_model_code(base.__module__) for base in kind.__mro__)
 
 
 def _variables(function: Contents) -> list[Any]:

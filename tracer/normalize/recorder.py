@@ -43,6 +43,7 @@ from fx2trt.tracer.torch_compat.api import (
     as_overloads,
     expression_of,
     hint_of,
+    is_dynamic,
     schema_of,
     shape_env_of,
     snapshot,
@@ -58,6 +59,9 @@ _VIEW_SCATTERS: dict[OpOverload, Function] = {
     aten.alias.default: lambda base, view: view,
 }
 """For each view op whose mutations are tracked, the op that scatters the view's new value back into its base."""
+_ACTIVATIONS = ("relu", "leaky_relu", "hardtanh", "hardswish", "hardsigmoid", "silu", "mish", "elu", "sigmoid", "tanh")
+_KEEP_FLOAT_TYPE = {aten.add.Tensor, aten.mul.Tensor, *(getattr(aten, name).default for name in _ACTIVATIONS)}
+"""The elementwise ops that models commonly run in place, whose result is like their floating-point operand."""
 
 
 @dataclass(frozen=True)
@@ -249,10 +253,14 @@ class Recorder(TorchDispatchMode):
         changes_data = torch.Tag.inplace_view not in op.tags
         if functional is None or (changes_data and _storage_id(target) in self._read_only):
             raise NeedsFunctionalization(f"{op} writes to an input, a buffer or several tensors")
-        with self._recording():
-            result = functional(*args, **kwargs)
-            if result.dtype != target.dtype:
-                result = result.to(target.dtype)
+        if functional in _KEEP_FLOAT_TYPE and _are_plain_floats(tensors_in((args, kwargs))):
+            result = torch.empty_like(target)  # Torch would find this by running a decomposition for each new shape.
+            self.call(functional, args, kwargs, result)
+        else:
+            with self._recording():
+                result = functional(*args, **kwargs)
+                if result.dtype != target.dtype:
+                    result = result.to(target.dtype)
         if not changes_data:
             self._views.clear()  # A base may have changed shape, which invalidates the tracked views.
             self._bind(expected, self.argument(result))
@@ -374,6 +382,14 @@ def _complex_rule(op: object, arguments: Any, result: Any) -> Function | None:
     if op in COMPLEX_RULES and involves_complex(arguments, result):
         return functools.partial(COMPLEX_RULES[op], tensors_in(result)[0].dtype)
     return None
+
+
+def _are_plain_floats(tensors: Sequence[torch.Tensor]) -> bool:
+    """Whether `tensors` are dense, static and of one floating-point type."""
+    return tensors[0].is_floating_point() and all(
+        type(x) is FakeTensor and x.dtype == tensors[0].dtype and x.layout == torch.strided and not is_dynamic(x)
+        for x in tensors
+    )
 
 
 def _has_shape(tensor: torch.Tensor, like: torch.Tensor) -> bool:
