@@ -18,7 +18,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import fx
-from torch.overrides import TorchFunctionMode
 
 from fx2trt.core import structure, updates
 from fx2trt.core.conditions import KEYWORDS, Condition, identity_pattern, in_order_of, key_names
@@ -28,7 +27,7 @@ from fx2trt.core.structure import Attribute, Constant, Container, Slot, Structur
 from fx2trt.core.tolerance import TOLERANCES, layout_difference, magnitude_of, relative_error
 from fx2trt.errors import Fx2TrtError
 from fx2trt.tracer.eager.example import Example
-from fx2trt.tracer.eager.matmul_reuse import reuse_matmuls, skip_repeated_matmuls
+from fx2trt.tracer.eager.matmul_reuse import reuse_matmuls
 from fx2trt.tracer.ir.branches import other_path
 from fx2trt.tracer.ir.control_flow import Conditional
 from fx2trt.tracer.ir.graph_utils import attribute_of, lowest_precision
@@ -63,8 +62,8 @@ class _Outcome:
     """The keys of each container in the result, by path."""
 
 
-def probe_calls(example: Example, module: AccModule) -> Signature | None:
-    """Returns the signature of `module` with its conditions on calls.
+def probe_calls(example: Example, module: AccModule, properties: Collection[str]) -> Signature | None:
+    """Returns the signature of `module` with its conditions on calls. The model reads the tensor `properties`.
 
     If the example passes one tensor twice and that matters, it sets `example.ties` and returns None instead. The
     model must then be traced again.
@@ -84,7 +83,7 @@ def probe_calls(example: Example, module: AccModule) -> Signature | None:
         *prober.type_conditions(),
         *prober.sharing_conditions(),
         *prober.constant_conditions(),
-        *prober.tensor_conditions(),
+        *prober.tensor_conditions(properties),
     )
     return replace(module.signature, conditions=conditions, result_order=tuple(prober.result_order()))
 
@@ -278,16 +277,11 @@ class _Prober:
             found = [x for x in others if self._matters(_Variation(constants={x: others[x]}), may_fail=True)]
             yield from (("exact", place) for place in found or others)
 
-    def tensor_conditions(self) -> Iterator[Condition]:
-        tensors, reads = self._example.tensors, _PropertyReads()
-        watched = copy.copy(self._example)
-        vars(watched)["invoke"] = functools.partial(reads.watch, self._example.invoke)
-        # Most models read neither property, which a run without most matmuls can show.
-        with contextlib.suppress(Fx2TrtError), skip_repeated_matmuls(self._example.model):
-            watched.run(tensors, copy_parameters=bool(self._signature.state))
+    def tensor_conditions(self, properties: Collection[str]) -> Iterator[Condition]:
+        tensors = self._example.tensors
         for kind, convert in (("contiguous", _strided), ("detached", _requiring_grad)):
             skipped = self._signature.addressed_inputs  # These have a stricter check of their own.
-            places = {index: convert for index in range(len(tensors)) if index not in skipped and kind in reads.kinds}
+            places = {index: convert for index in range(len(tensors)) if index not in skipped and kind in properties}
             # The engine answers a call on which eager fails only for these properties, as `view` does.
             if places and self._matters(_Variation(converted=places), may_fail=True):
                 found = [x for x in places if self._matters(_Variation(converted={x: convert}), may_fail=True)]
@@ -391,22 +385,3 @@ def _strided(tensor: torch.Tensor) -> torch.Tensor:
 
 def _requiring_grad(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.requires_grad_(_is_inexact(tensor))
-
-
-class _PropertyReads(TorchFunctionMode):
-    """Notes whether the model reads the strides or `requires_grad` of any tensor."""
-
-    def __init__(self) -> None:
-        self.kinds: set[str] = set()
-
-    def watch(self, function: Callable[..., Any], *args: Any) -> Any:
-        with self:
-            return function(*args)
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(getattr(func, "__self__", func), "__name__", None)  # A property is read through its `__get__`.
-        if name in ("is_contiguous", "stride", "storage_offset"):
-            self.kinds.add("contiguous")
-        elif name == "requires_grad":
-            self.kinds.add("detached")
-        return func(*args, **(kwargs or {}))

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import sympy
+import torch
 from torch import fx
 
 from fx2trt.core.origin import Origin
@@ -15,9 +16,10 @@ from fx2trt.core.updates import refuse_unrepeatable
 from fx2trt.errors import EagerError, InputError, UnsupportedError
 from fx2trt.tracer import acc_ops, complex_numbers, decompositions  # noqa: F401 - importing them registers the rules
 from fx2trt.tracer.call_probing import probe_calls
-from fx2trt.tracer.eager.example import EagerRun, Example
+from fx2trt.tracer.eager.example import Example
 from fx2trt.tracer.eager.leaf_modules import NO_LEAVES, Leaves
 from fx2trt.tracer.eager.matmul_reuse import is_large, skip_repeated_matmuls
+from fx2trt.tracer.eager.property_reads import Observation, PropertyReads
 from fx2trt.tracer.eager.reference import gpus_of
 from fx2trt.tracer.eager.script_check import check_torchscript
 from fx2trt.tracer.experts.gathered_weights import fuse_gathered_weights
@@ -78,7 +80,7 @@ def trace_example(
 
 
 def _trace(example: Example, specs: Sequence[InputTensorSpec], leaf_modules: Leaves) -> AccModule:
-    carry_state(example, specs, leaf_modules.classes)
+    first_call = carry_state(example, specs, leaf_modules.classes)
 
     def record() -> Recording:
         with Caches(example.model).cleaned():
@@ -93,8 +95,8 @@ def _trace(example: Example, specs: Sequence[InputTensorSpec], leaf_modules: Lea
             raise
         if example.has_data:
             example.traced_gpus = frozenset(gpus_of([], module))
-            eager = _validate_in_eager(example, module)
-            if (signature := probe_calls(example, module)) is None:
+            eager = _validate_in_eager(example, module, first_call)
+            if (signature := probe_calls(example, module, eager.properties)) is None:
                 return _trace(example, specs, leaf_modules)
             refuse_unrepeatable(signature.result, eager.result)
             module.meta["signature"] = replace(signature, result=_with_numbers(signature.result, eager.result))
@@ -116,14 +118,25 @@ def _fill_shared_caches(example: Example) -> None:
             example.run(example.tensors, copy_parameters=True)
 
 
-def _validate_in_eager(example: Example, module: AccModule) -> EagerRun:
-    """Runs the model, since export accepts dtypes and arguments that the real kernels reject."""
-    has_state = bool(module.signature.state)
+def _validate_in_eager(example: Example, module: AccModule, first_call: Observation | None) -> Observation:
+    """Runs the model, since export accepts dtypes and arguments that the real kernels reject.
+
+    The search for state has usually made that call already, though never in inference mode.
+    """
     # A fallback op, such as a loop or a matrix factorization, may need the true values. So does a branch.
-    if not module.signature.value_checks and all(map(is_builtin, calls_in(module.graph))):
+    may_skip = not module.signature.value_checks and all(map(is_builtin, calls_in(module.graph)))
+    if first_call and (may_skip or first_call.has_true_values) and not torch.is_inference_mode_enabled():
+        return first_call
+
+    def observe(*, has_true_values: bool) -> Observation:
+        reads = PropertyReads()
+        run = reads.watching(example).run(example.tensors, copy_parameters=bool(module.signature.state))
+        return Observation(run.result, reads.kinds, has_true_values)
+
+    if may_skip:
         with contextlib.suppress(EagerError), skip_repeated_matmuls(example.model):
-            return example.run(example.tensors, copy_parameters=has_state)
-    return example.run(example.tensors, copy_parameters=has_state)
+            return observe(has_true_values=False)
+    return observe(has_true_values=True)
 
 
 def _with_numbers(traced: Structure, eager: Structure | None) -> Structure:
@@ -214,7 +227,7 @@ def _add_checks(module: AccModule, recorder: Recorder, shape_env: ShapeEnv) -> N
         message = f"These input sizes are not supported: {explanation}."
         recorder.add_call(acc_ops.check, {"condition": condition, "message": message}, None)
 
-    recorder.origin = Origin()
+    recorder.origin, count = Origin(), len(module.graph.nodes)
     with module.graph.inserting_before(next(node for node in module.graph.nodes if node.op != "placeholder")):
         for index, axis, size in constraints.axes():
             if not size.is_number and constraints.places.get(size) != (index, axis):
@@ -227,4 +240,5 @@ def _add_checks(module: AccModule, recorder: Recorder, shape_env: ShapeEnv) -> N
                 add_check(writer.write(guard.condition), constraints.explain(guard))
             except NoRule as refusal:
                 raise UnsupportedError(f"An engine can't check that {constraints.explain(guard)}: {refusal}.") from None
-    module.recompile()
+    if len(module.graph.nodes) > count:
+        module.recompile()

@@ -58,3 +58,23 @@ def test_a_branch_at_size_1_is_found(factor):
     spec = InputTensorSpec.from_ranges([((1, WIDTH), (2, WIDTH), (4, WIDTH))], torch.float32)
     sizes = trace_example(Example(model, [torch.randn(2, WIDTH)]), [spec]).sizes
     assert (sizes.rejection_reason([(1, WIDTH)]) is None) == (factor == 1)
+
+
+def test_a_stateless_model_runs_once_in_eager(capsys):
+    trace_example(Example(Stack(lambda x: print(type(x).__name__) or x), [torch.randn(2, WIDTH)]))
+    assert capsys.readouterr().out.split().count("Tensor") == 4
+
+
+def test_state_is_found_in_a_model_that_fails_if_matmuls_are_skipped():
+    class Counting(Stack):
+        steps = 0
+
+        def forward(self, x):
+            result = super().forward(x)
+            if not torch.compiler.is_exporting():
+                torch.multinomial(result.abs(), 1)  # It rejects zeros.
+            self.steps += 1
+            return result * self.steps
+
+    with pytest.raises(UnsupportedError, match="steps"):
+        trace_example(Example(Counting(), [torch.randn(2, WIDTH)]))

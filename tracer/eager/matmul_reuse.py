@@ -14,7 +14,7 @@ from fx2trt.tracer.registry import aten
 from fx2trt.tracer.torch_compat.api import OpOverload
 from fx2trt.tracer.torch_compat.eager_mode import EagerMode
 
-_MATMULS = {
+MATMULS = {
     aten.addmm.default,
     aten.bmm.default,
     aten.convolution.default,
@@ -44,7 +44,7 @@ def is_large(model: nn.Module) -> bool:
 
 def _call_key(op: OpOverload, arguments: Any) -> tuple[Any, ...] | None:
     """A key of everything about a matmul call except its tensors' values, or None for any other op."""
-    if op not in _MATMULS or not all(map(is_dense, tensors_in(arguments))):
+    if op not in MATMULS or not all(map(is_dense, tensors_in(arguments))):
         return None
     return op, *((x.shape, x.stride(), x.dtype, x.device) if isinstance(x, Tensor) else x for x in leaves(arguments))
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from fx2trt.tracer.eager.matmul_reuse import MATMULS
 from fx2trt.tracer.eager.reference import is_dense
 from fx2trt.tracer.ir.graph_utils import leaves, tensors_in
 from fx2trt.tracer.registry import aten
@@ -27,6 +28,8 @@ class Formula(NamedTuple):
     """It is equal for tensors that the same ops computed from the same sources."""
     sources: frozenset[Any] = frozenset()
     """INPUT, and the paths of the state tensors that were read."""
+    follows_matmul: bool = False
+    """Whether the values are meaningless in a run that skips matmuls."""
 
 
 ZEROS = Formula(hash("zeros"))
@@ -48,6 +51,8 @@ class DataFlow(EagerMode):
         self.formulas: weakref.WeakKeyDictionary[Any, Formula] = weakref.WeakKeyDictionary()
         self.shared: Collection[Any] = ()
         self.has_true_values = True
+        self.may_read_inputs = False
+        """Whether a run without true values goes on after a read that no matmul has affected, as of a padding mask."""
         self.call_number = 0
         self.read_in_python: set[Any] = set()
         """The sources of the tensors that became Python numbers."""
@@ -71,10 +76,11 @@ class DataFlow(EagerMode):
 
     def formula_of(self, tensor: Tensor) -> Formula:
         stored = self.stored(tensor)
-        return Formula(hash((stored.digest, _layout(tensor))), stored.sources)
+        return Formula(hash((stored.digest, _layout(tensor))), stored.sources, stored.follows_matmul)
 
-    def note_read(self, sources: frozenset[Any]) -> None:
-        if sources and not self.has_true_values:
+    def note_read(self, sources: frozenset[Any], follows_matmul: bool) -> None:
+        is_harmless = self.may_read_inputs and sources == {INPUT} and not follows_matmul
+        if sources and not (self.has_true_values or is_harmless):
             raise NeedsValues
         self.read_in_python |= sources
 
@@ -84,11 +90,12 @@ class DataFlow(EagerMode):
         tensors = [x for x in given if isinstance(x, Tensor)]
         formulas = [self.formula_of(tensor) for tensor in tensors]
         sources = frozenset[Any]().union(*(formula.sources for formula in formulas))
+        follows_matmul = op in MATMULS or any(formula.follows_matmul for formula in formulas)
         written = [x for x in _written_by(op, args, kwargs) if is_dense(x)]
         if any(x.untyped_storage() in self.shared for x in written):
             raise SharedWrite
         if torch.Tag.data_dependent_output in op.tags:
-            self.note_read(sources)
+            self.note_read(sources, follows_matmul)
         result = op(*args, **kwargs)
 
         others = [None if isinstance(x, Tensor | torch.Generator) else repr(x) for x in given]
@@ -102,7 +109,7 @@ class DataFlow(EagerMode):
             if op is aten.clone.default and _layout(tensor) == _layout(args[0]):
                 self.label(tensor, self.stored(args[0]))
             else:
-                self.label(tensor, ZEROS if op in _ZEROS else Formula(hash((digest, index)), sources))
+                self.label(tensor, ZEROS if op in _ZEROS else Formula(hash((digest, index)), sources, follows_matmul))
         return result
 
 
@@ -115,7 +122,8 @@ class MemoryReads(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
         if func in (Tensor.tolist, Tensor.numpy, Tensor.__array__) and is_dense(args[0]):
-            self._flow.note_read(self._flow.formulas.get(args[0].untyped_storage(), ZEROS).sources)
+            formula = self._flow.formulas.get(args[0].untyped_storage(), ZEROS)
+            self._flow.note_read(formula.sources, formula.follows_matmul)
         return func(*args, **(kwargs or {}))
 
 

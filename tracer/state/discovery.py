@@ -26,6 +26,7 @@ from fx2trt.tracer.eager.attributes import (
     values_in,
 )
 from fx2trt.tracer.eager.example import Example, eager_reference, resized, temporary_eval
+from fx2trt.tracer.eager.property_reads import Observation
 from fx2trt.tracer.eager.state_carrier import CALL_COUNT, StateCarrier, refuse
 from fx2trt.tracer.ir.guards import size_range
 from fx2trt.tracer.state.counters import could_matter
@@ -39,10 +40,15 @@ _MAX_FIRST_CALLS = 3
 """How many calls may differ from all later ones. Each adds a copy of the computation to the graph."""
 
 
-def carry_state(example: Example, specs: Collection[InputTensorSpec], leaf_modules: Collection[type]) -> None:
-    """Moves the state of the example's model into buffers, or raises UnsupportedError if that can't be done."""
+def carry_state(
+    example: Example, specs: Collection[InputTensorSpec], leaf_modules: Collection[type]
+) -> Observation | None:
+    """Moves the state of the example's model into buffers, or raises UnsupportedError if that can't be done.
+
+    If a call changes nothing in the model, it returns what that call showed, since another would show the same.
+    """
     if example.carrier is not None or example.program is not None or not example.has_data:
-        return
+        return None
     with torch.inference_mode(False), torch.no_grad(), temporary_eval(example.model):
         trials = Trials(example, needs_values=bool(leaf_modules))
         variables = variables_of(example.model)
@@ -50,17 +56,21 @@ def carry_state(example: Example, specs: Collection[InputTensorSpec], leaf_modul
             freeze_fake_quantizers(example.model)  # As in export. Their fused op claims to write to its buffers.
             first = trials.run(example.model)
         except Exception:  # Tracing reports this, with more to say about it.
-            return
+            return None
+        assigns_variables = any(variable.read() is not variable.initial for variable in variables)
         refuse_assigned_variables(trials, first, variables)
         warn_of_lost_hooks(trials, first)
+        if not (first.changed or first.updated):
+            return None if assigns_variables or first.written else first.observed
         discovery = _Discovery(trials, first, leaf_modules)
         if not discovery.is_needed:
-            return
+            return None
         carrier, buffers = discovery.plan()
         discovery.check_other_sizes(specs)
     for name, tensor in buffers.items():
         example.model.register_buffer(name, tensor)
     example.carrier = carrier
+    return None
 
 
 class _Discovery:

@@ -15,8 +15,9 @@ from fx2trt.core.origin import Origin
 from fx2trt.core.torch_compat import version_of
 from fx2trt.tracer.eager.attributes import Path, describe, is_plain_tensor, value_at, values_in
 from fx2trt.tracer.eager.example import Example, eager_reference
-from fx2trt.tracer.eager.matmul_reuse import skip_repeated_matmuls
+from fx2trt.tracer.eager.matmul_reuse import is_large, skip_repeated_matmuls
 from fx2trt.tracer.eager.model_copy import independent_copy
+from fx2trt.tracer.eager.property_reads import Observation, PropertyReads
 from fx2trt.tracer.state.data_flow import INPUT, DataFlow, Formula, MemoryReads, NeedsValues, SharedWrite
 
 _NOT_THE_MODEL = {"torch", "fx2trt", *sys.stdlib_module_names}
@@ -44,6 +45,8 @@ class Trial:
     written_inputs: list[int]
     replaced: list[Path]
     """The tensors in whose place the call left another object."""
+    observed: Observation | None
+    """Only a first call has it."""
 
 
 class Trials:
@@ -72,13 +75,21 @@ class Trials:
             if prepare is not None:
                 prepare(twin)
             try:
-                return self._call(twin, number, is_first=prepare is None and not number)
+                trial = self._call(twin, number, is_first=prepare is None and not number)
             except SharedWrite:
                 if self._copies_parameters:  # The tensor belongs to an object that can't be copied.
                     self.flow.shared = ()
                 self._copies_parameters = True
             except NeedsValues:
                 self.flow.has_true_values = True
+            except Exception:
+                if self.flow.has_true_values or not is_large(model):
+                    raise
+                self.flow.has_true_values = True  # The skipped matmuls may be the cause.
+            else:
+                if self.flow.has_true_values or not (self.flow.read_in_python and (trial.changed or trial.updated)):
+                    return trial
+                self.flow.has_true_values = True  # The next call may read what this one has stored.
 
     def values_before_reads(self, model: nn.Module) -> dict[Path, Any]:
         """What a copy of `model` holds when its call first takes a Python value from its inputs or its state."""
@@ -93,7 +104,7 @@ class Trials:
 
     def _call(self, model: nn.Module, number: int, *, is_first: bool) -> Trial:
         flow, example = self.flow, copy.copy(self.example)
-        example.model, flow.call_number = model, number
+        example.model, flow.call_number, flow.may_read_inputs = model, number, is_first
         inputs = [tensor.detach().clone() for tensor in example.tensors]
         for index, tensor in enumerate(inputs):
             flow.label(tensor, Formula(hash((INPUT, number, index)), frozenset([INPUT])))
@@ -102,8 +113,9 @@ class Trials:
         described = {path: describe(value) for path, value in before.items()}
         tensors = {path: (x, flow.formula_of(x), version_of(x)) for path, x in _tensors(before).items()}
         skipping = contextlib.nullcontext() if flow.has_true_values else skip_repeated_matmuls(model)
-        reads = contextlib.nullcontext() if is_first else MemoryReads(flow)  # Most models need no later trial.
-        with eager_reference(inputs, model), skipping, flow.active(), reads:
+        properties = PropertyReads()
+        example = properties.watching(example) if is_first else example
+        with eager_reference(inputs, model), skipping, flow.active(), MemoryReads(flow):
             result, leaves = example.call_once(inputs)
 
         after = values_in(model)
@@ -122,6 +134,7 @@ class Trials:
             [path for path in written if version_of(tensors[path][0]) == tensors[path][2]],
             [index for index, tensor in enumerate(inputs) if flow.formula_of(tensor) != given[index]],
             [path for path, (tensor, _, _) in tensors.items() if after.get(path) is not tensor],
+            Observation(result, properties.kinds, flow.has_true_values or not is_large(model)) if is_first else None,
         )
 
     def lines_that_change(self, model: nn.Module, paths: Collection[Path]) -> dict[Path, Origin]:
