@@ -39,6 +39,10 @@ def with_distinct_scores(model, *inputs):
             module.train().momentum = 1.0
         elif isinstance(module, nn.Conv2d) and "_head.conv." in name:
             nn.init.kaiming_normal_(module.weight)
+        elif name.endswith("regression_head.bbox_reg"):
+            # Offsets as small as a trained model's. Larger ones make boxes thousands of pixels wide, and eager's own
+            # rounding in their corners then exceeds the tolerance.
+            module.weight /= 10
     model(*inputs)
     return model.eval()
 
