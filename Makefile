@@ -80,7 +80,7 @@ checkpoints: $(READY)  ## Plan sizes and kernels for models that torchao or Mode
 	$(BIN)/python -m benchmarks.checkpoints
 
 benchmark: $(READY)  ## Lowering compared with the ONNX routes; rewrites the figures in docs/performance.md
-	$(BIN)/python -m benchmarks.lowering --write
+	$(BIN)/python -m benchmarks.lowering --jobs $(JOBS) --write
 
 $(READY): pyproject.toml setup.py $(CONSTRAINTS)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

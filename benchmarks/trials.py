@@ -31,7 +31,7 @@ Figures = dict[str, Any]
 
 
 def by_fx2trt(subject: Subject, **options: Any) -> Any:
-    # As the ONNX routes do. benchmarks/worker.py measures the defaults.
+    """Unless `options` say otherwise, it builds in process and verifies nothing, as the ONNX routes do."""
     options = {"build_in_process": True, "verify": False, **options}
     return lower_to_trt(subject.model, subject.inputs, input_specs=subject.specs, device="cpu", **options)
 
@@ -57,9 +57,10 @@ def by_onnx(subject: Subject, dynamo: bool = True, inner: torch.dtype | None = N
     return build_by_onnx(ForOnnx(subject, inner), subject.inputs, subject.specs, dynamo=dynamo)
 
 
-OURS, ONNX, LEGACY = "fx2trt", "ONNX", "ONNX, dynamo=False"
-ROUTES: dict[str, Callable[[Subject], Any]] = {
-    OURS: by_fx2trt,
+OURS, DEFAULTS, ONNX, LEGACY = "fx2trt", "fx2trt, verifying", "ONNX", "ONNX, dynamo=False"
+ROUTES: dict[str, Callable[..., Any]] = {
+    OURS: functools.partial(by_fx2trt, build_in_process=False),
+    DEFAULTS: functools.partial(by_fx2trt, build_in_process=False, verify=True),
     ONNX: by_onnx,
     LEGACY: functools.partial(by_onnx, dynamo=False),
 }

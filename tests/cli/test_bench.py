@@ -105,11 +105,23 @@ def test_the_benchmark_measures_each_route_in_a_process_of_its_own(monkeypatch, 
 
     monkeypatch.setitem(models.MODELS, "LSTM", lambda small: models.stack(1))
     monkeypatch.setattr(models, "warm_up", lambda: models.stack(1))
-    arguments = ["--models", "LSTM", "--measures", "cache", "half", "--no-peers", "--json", str(tmp_path / "out.json")]
-    assert lowering.main(arguments) is None
-    filling, warm = json.loads((tmp_path / "out.json").read_text())["cache"]["LSTM"].values()
-    assert (filling["conversions"], filling["builds"], warm["conversions"], warm["builds"]) == (1, 1, 0, 0)
-    assert filling["kernels"] and filling["peak_bytes"] and 0 < filling["builder_seconds"] < filling["seconds"]
+    arguments = ["--models", "LSTM", "--measures", "cache", "half", "--no-peers", "--trials", "1"]
+    assert lowering.main([*arguments, "--json", str(tmp_path / "out.json")]) is None
+    (cold,), (warm,) = json.loads((tmp_path / "out.json").read_text())["cache"]["LSTM"].values()
+    assert (cold["conversions"], cold["builds"], warm["conversions"], warm["builds"]) == (1, 1, 0, 0)
+    assert cold["kernels"] and cold["peak_bytes"] and 0 < cold["builder_seconds"] < cold["seconds"]
+
+
+def test_a_ratio_is_the_median_of_its_trials_with_their_spread():
+    from benchmarks import tables
+
+    def trials(*seconds):
+        return [{"seconds": each, "tracing_seconds": 0} for each in seconds]
+
+    models = {"A": {"cold": trials(2, 4, 10), "warm": trials(1, 1, 1)}, "B": {"cold": trials(2, 4, 10)}}
+    models["B"]["warm"] = trials(4, 4, 4)
+    *_, first, _, mean = tables.tables({"machine": "", "cache": models})["cache"].splitlines()
+    assert first.endswith("| 0.25x (0.10 to 0.50) |") and mean.endswith("| 0.50x (0.20 to 1.00) |")
 
 
 def test_the_page_shows_the_published_results(monkeypatch, tmp_path):
