@@ -14,13 +14,16 @@ READY := $(VENV)/.installed
 export PYTHONPYCACHEPREFIX := $(abspath $(VENV))/bytecode
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow lint format api test-gpu test-cuda test-oldest-torch libraries conformance sweep random-programs models detectors transformers accuracy perplexity checkpoints benchmark
+.PHONY: demo test test-quick test-slow lint format api test-gpu test-cuda test-oldest-torch libraries conformance sweep random-programs models detectors transformers accuracy perplexity checkpoints benchmark
 
 demo: $(READY)  ## Lower a pretrained ResNet-50 and compare it with eager
 	$(BIN)/python examples/demo.py
 
 test: $(READY)
 	$(BIN)/pytest -q -n $(JOBS) --dist worksteal -m "not slow" $(PYTEST_ARGS)
+
+test-quick: $(READY)  ## A few test files for each stage, in under 2 minutes
+	$(BIN)/pytest -q -n $(JOBS) --dist worksteal -m "not slow and not pretrained" @tests/quick.txt $(PYTEST_ARGS)
 
 test-slow: $(READY)  ## The tests in tests/slow.txt, which `make test` leaves out
 	$(BIN)/pytest -q -n $(JOBS) --dist worksteal -m slow $(PYTEST_ARGS)
