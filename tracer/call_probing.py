@@ -10,7 +10,7 @@ import copy
 import functools
 import inspect
 import itertools
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -28,6 +28,7 @@ from fx2trt.core.tolerance import TOLERANCES, layout_difference, magnitude_of, r
 from fx2trt.errors import Fx2TrtError
 from fx2trt.tracer.eager.example import Example
 from fx2trt.tracer.eager.matmul_reuse import reuse_matmuls
+from fx2trt.tracer.group_testing import culprits
 from fx2trt.tracer.ir.branches import other_path
 from fx2trt.tracer.ir.control_flow import Conditional
 from fx2trt.tracer.ir.graph_utils import attribute_of, lowest_precision
@@ -207,7 +208,7 @@ class _Prober:
         for bit in range(max(numbers.values(), default=0).bit_length()):
             chosen = {place: each for place, each in keys.items() if numbers[place] >> bit & 1}
             if self._order_matters(chosen):
-                found = [place for place in chosen if self._order_matters({place: keys[place]})]
+                found = culprits(list(chosen), lambda places: self._order_matters({x: keys[x] for x in places}))
                 for place in found or chosen:
                     yield "order", place, tuple(key_names(self._ordered_keys(place, keys.pop(place))))
 
@@ -223,13 +224,13 @@ class _Prober:
     def _ordered_keys(self, place: int, keys: list[Any]) -> list[Any]:
         """The keys whose relative order matters. The others may be anywhere, like a mask that the model skips."""
 
-        def can_move(moved: list[Any]) -> bool:
-            rest = [key for key in keys if key not in moved]
+        def can_move(moved: Sequence[Any]) -> bool:
+            rest = _without(keys, moved)
             orders = [order for order in ([*moved[::-1], *rest], [*rest, *moved]) if order != keys]
             return not any(self._matters(_Variation({place: order})) for order in orders)
 
-        free = [key for key in keys if can_move([key])]
-        return [key for key in keys if key not in free] if len(keys) - len(free) > 1 and can_move(free) else keys
+        ordered = culprits(keys, lambda moved: not can_move(moved))
+        return ordered if len(ordered) > 1 and can_move(_without(keys, ordered)) else keys
 
     def result_order(self) -> Iterator[tuple[int, int]]:
         """Pairs each dict in the result that takes its order from an argument with that argument."""
@@ -246,9 +247,8 @@ class _Prober:
     def type_conditions(self) -> Iterator[Condition]:
         for kind in (list, tuple):
             places = [index for index, x in enumerate(self._nodes) if isinstance(x, Container) and x.type is kind]
-            if places and self._matters(_Variation(retyped=places)):
-                found = [place for place in places if self._matters(_Variation(retyped=[place]))]
-                yield from (("type", place) for place in found or places)
+            found = _responsible(places, lambda some: self._matters(_Variation(retyped=set(some))))
+            yield from (("type", place) for place in found)
 
     def sharing_conditions(self) -> Iterator[Condition]:
         """Passes each container argument in place of the later ones that hold the same keys."""
@@ -258,34 +258,44 @@ class _Prober:
                 layout = tuple(x.path.removeprefix(part.path) for x in structure.slots(part))
                 groups.setdefault((part.type, frozenset(part.children), layout), []).append(place)
         inputs = {id(slot): index for index, slot in enumerate(x for x in self._nodes if isinstance(x, Slot))}
+
+        def sharing_matters(pairs: Sequence[tuple[int, int]]) -> bool:
+            origins: dict[int, int] = {}
+            for pair in pairs:
+                sources, targets = ([inputs[id(x)] for x in structure.slots(self._nodes[at])] for at in pair)
+                origins.update(zip(targets, sources, strict=True))
+            for sample, _ in self._baselines[:1]:
+                tensors = [sample[origins.get(index, index)] for index in range(len(sample))]
+                if expected := self._run(tensors, _Variation()):
+                    actual = self._run(tensors, _Variation(shared={second: first for first, second in pairs}))
+                    return actual is None or self._differs(tensors, expected, actual)
+            return len(pairs) > 1 and bool(self._baselines)  # The model may accept the values of one pair alone.
+
         for group in groups.values():
+            # Neighbors in this list, which have a container in common, are never tried together.
             pairs = itertools.combinations(group, 2) if len(group) <= _SMALL_GROUP else itertools.pairwise(group)
-            for first, second in pairs:
-                sources, targets = ([inputs[id(x)] for x in structure.slots(self._nodes[at])] for at in (first, second))
-                origins = dict(zip(targets, sources, strict=True))
-                for sample, _ in self._baselines[:1]:
-                    tensors = [sample[origins.get(index, index)] for index in range(len(sample))]
-                    expected = self._run(tensors, _Variation())
-                    actual = expected and self._run(tensors, _Variation(shared={second: first}))
-                    if expected and (actual is None or self._differs(tensors, expected, actual)):
-                        yield "separate", first, second
+            yield from (("separate", *pair) for pair in culprits(list(pairs), sharing_matters))
 
     def constant_conditions(self) -> Iterator[Condition]:
         others = {place: _equal_value(x.value) for place, x in enumerate(self._nodes) if isinstance(x, Constant)}
         others = {place: value for place, value in others.items() if value is not None}
-        if others and self._matters(_Variation(constants=others), may_fail=True):
-            found = [x for x in others if self._matters(_Variation(constants={x: others[x]}), may_fail=True)]
-            yield from (("exact", place) for place in found or others)
+
+        def matters(places: Sequence[int]) -> bool:
+            return self._matters(_Variation(constants={place: others[place] for place in places}), may_fail=True)
+
+        yield from (("exact", place) for place in _responsible(list(others), matters))
 
     def tensor_conditions(self, properties: Collection[str]) -> Iterator[Condition]:
         tensors = self._example.tensors
-        for kind, convert in (("contiguous", _strided), ("detached", _requiring_grad)):
-            skipped = self._signature.addressed_inputs  # These have a stricter check of their own.
-            places = {index: convert for index in range(len(tensors)) if index not in skipped and kind in properties}
+
+        def matters(convert: Callable[[torch.Tensor], torch.Tensor], places: Sequence[int]) -> bool:
             # The engine answers a call on which eager fails only for these properties, as `view` does.
-            if places and self._matters(_Variation(converted=places), may_fail=True):
-                found = [x for x in places if self._matters(_Variation(converted={x: convert}), may_fail=True)]
-                yield from ((kind, place) for place in found or places)
+            return self._matters(_Variation(converted=dict.fromkeys(places, convert)), may_fail=True)
+
+        skipped = self._signature.addressed_inputs  # These have a stricter check of their own.
+        for kind, convert in (("contiguous", _strided), ("detached", _requiring_grad)):
+            places = [index for index in range(len(tensors)) if index not in skipped and kind in properties]
+            yield from ((kind, place) for place in _responsible(places, functools.partial(matters, convert)))
 
     def identity_conditions(self) -> Iterator[Condition]:
         for group in self._interchangeable_inputs():
@@ -297,34 +307,40 @@ class _Prober:
     def _interchangeable_inputs(self) -> list[list[int]]:
         """Groups of inputs that can be one tensor. A call can't share the memory of an input that is written to."""
         tensors, groups = self._example.tensors, list[list[int]]()
+        dynamic = {(len(x.shape), axis) for x in self._specs for axis, size in enumerate(x.shape) if size == -1}
+        alike: defaultdict[Any, list[list[int]]] = defaultdict(list)
 
         def fits(first: torch.Tensor, index: int) -> bool:
             spec = self._specs[index]
             ranges = (spec.range_in(profile) for profile in range(count_profiles([spec]) or 1))
-            is_alike = (first.dtype, first.ndim) == (tensors[index].dtype, tensors[index].ndim)
-            return is_alike and any(within(tuple(first.shape), bounds) for bounds in ranges)
+            return any(within(tuple(first.shape), bounds) for bounds in ranges)
 
-        for index in range(len(tensors)):
+        for index, tensor in enumerate(tensors):
             if index not in self._signature.writes:
-                group = next((x for x in groups if fits(tensors[x[0]], index) or fits(tensors[index], x[0])), None)
-                groups.append([index]) if group is None else group.append(index)
+                static = (-1 if (tensor.ndim, axis) in dynamic else size for axis, size in enumerate(tensor.shape))
+                near = alike[(tensor.dtype, *static)]
+                group = next((x for x in near if fits(tensors[x[0]], index) or fits(tensor, x[0])), [])
+                if not group:
+                    near.append(group)
+                    groups.append(group)
+                group.append(index)
         return [group for group in groups if len(group) > 1]
 
     def _identity_condition(self, group: list[int]) -> Condition | None:
         def matters(same: Sequence[int]) -> bool:
             return self._ties_matter(group, dict.fromkeys(same[1:], same[0]))
 
-        def without(index: int) -> list[int]:
-            return [other for other in group if other != index]
+        def are_needed(indices: Sequence[int]) -> bool:
+            return not matters(_without(group, indices))
 
         # Token IDs, masks and the like are the most common group, and get only one probe.
         is_thorough = 2 < len(group) <= _SMALL_GROUP and _is_inexact(self._example.tensors[group[0]])
         is_tied = not self.ties.keys().isdisjoint(group)
-        if not (is_tied or matters(group) or (is_thorough and any(matters(without(index)) for index in group))):
+        if not (is_tied or matters(group) or (is_thorough and not all(are_needed([index]) for index in group))):
             return None
         involved = group
         if len(group) > _SMALL_GROUP:
-            needed = {*self.ties, *self.ties.values()} if is_tied else {x for x in group if not matters(without(x))}
+            needed = {*self.ties, *self.ties.values()} if is_tied else set(culprits(group, are_needed))
             found, others = [x for x in group if x in needed], [x for x in group if x not in needed]
             if len(found) > 1 and not (others and self._ties_matter(others, dict.fromkeys(others[1:], others[0]))):
                 involved = found
@@ -345,6 +361,16 @@ class _Prober:
                 actual = self._run(tensors, variation)
                 return actual is None or self._differs(tensors, expected, actual)
         return False
+
+
+def _responsible(places: Sequence[int], matters: Callable[[Sequence[int]], bool]) -> Sequence[int]:
+    """If varying all `places` matters, those that matter alone, or else all."""
+    return (culprits(places, matters) or places) if places and matters(places) else ()
+
+
+def _without(items: Sequence[Any], removed: Sequence[Any]) -> list[Any]:
+    skipped = set(removed)
+    return [item for item in items if item not in skipped]
 
 
 def _ties(group: Sequence[int], pattern: Sequence[int]) -> dict[int, int]:

@@ -6,8 +6,9 @@ sizes.
 """
 
 import contextlib
+import functools
 import itertools
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -19,6 +20,7 @@ from fx2trt.core.tolerance import TOLERANCES, layout_difference, relative_error
 from fx2trt.tracer.eager.example import Example, eager_reference, run_at
 from fx2trt.tracer.eager.matmul_reuse import reuse_matmuls
 from fx2trt.tracer.export.interception import force_branch
+from fx2trt.tracer.group_testing import FEW, failing_sets
 from fx2trt.tracer.ir.control_flow import Conditional, is_true
 from fx2trt.tracer.ir.graph_utils import lowest_precision, random_outputs, tensors_in
 from fx2trt.tracer.ir.guards import Guard, ShapeConstraints, Sizes
@@ -36,7 +38,9 @@ def guard_small_sizes(example: Example, module: AccModule) -> None:
     constraints = module.sizes
     passed: list[Sizes] = []
     failed: list[tuple[Sizes, Sizes, str]] = []
-    for change in _small_sizes(constraints):
+    options = {symbol: range(low, 2) for symbol, (low, _) in constraints.ranges.items() if low < 2}
+    cleared, suspected = _probe_in_groups(example, module, options) if len(options) > FEW else ([], [])
+    for change in itertools.chain(_small_sizes(options, cleared), suspected):
         if (sizes := _sizes_with(constraints, change)) is None:
             continue
         violated = list(constraints.failed_guards(sizes))
@@ -158,8 +162,8 @@ def _sizes_with(constraints: ShapeConstraints, change: Sizes) -> Sizes | None:
         return [guard for guard in constraints.failed_guards(sizes) if not _excludes_only_one(guard)]
 
     start = {**constraints.traced, **change}
-    tied = [symbol for symbol in constraints.places if symbol not in change]
-    tied = [symbol for symbol in tied if all(symbol in guard.condition.free_symbols for guard in obstacles(start))]
+    named = [guard.condition.free_symbols for guard in obstacles(start)]
+    tied = (symbol for symbol in constraints.places if symbol not in change and all(symbol in x for x in named))
     moved = (
         {**start, symbol: size}
         for symbol in tied
@@ -192,17 +196,47 @@ def _sizes_equal(sizes: Sizes) -> sympy.Basic:
     return sympy.And(*(sympy.Eq(symbol, size, evaluate=False) for symbol, size in sizes.items()))
 
 
-def _small_sizes(constraints: ShapeConstraints) -> Iterator[Sizes]:
-    """Yields the probes: each size alone, then combinations up to a limit, and finally all sizes at their minimum."""
-    options = {symbol: range(low, 2) for symbol, (low, _) in constraints.ranges.items() if low < 2}
+def _probe_in_groups(
+    example: Example, module: AccModule, options: Mapping[sympy.Symbol, range]
+) -> tuple[list[sympy.Symbol], list[Sizes]]:
+    """Probes many sizes at once. Returns those that need no probe of their own, and the combinations that fail."""
+    constraints = module.sizes
+    guarded = {symbol for guard in constraints.guards for symbol in guard.condition.free_symbols}
+    symbols = [symbol for symbol in options if symbol not in constraints.compared]
+    symbols = [x for x in symbols if x not in guarded or all(_is_allowed(constraints, {x: n}) for n in options[x])]
+
+    def fails(size: int, group: Sequence[sympy.Symbol]) -> bool:
+        change = dict.fromkeys(group, size)
+        shapes = constraints.shapes_at({**constraints.traced, **change})
+        return not _is_allowed(constraints, change) or bool(_mismatch_at(example, module, shapes))
+
+    failing: list[Sizes] = []
+    for size in (0, 1):
+        found = failing_sets([symbol for symbol in symbols if size in options[symbol]], functools.partial(fails, size))
+        if found is None:
+            return [], []
+        failing += [dict.fromkeys(group, size) for group in found]
+    cleared = [symbol for symbol in symbols if not any(symbol in change for change in failing)]
+    return cleared, [change for change in failing if len(change) > 1]
+
+
+def _is_allowed(constraints: ShapeConstraints, change: Sizes) -> bool:
+    sizes = {**constraints.traced, **change}
+    return not constraints.first_failed_guard(sizes) and min(itertools.chain(*constraints.shapes_at(sizes))) >= 0
+
+
+def _small_sizes(options: Mapping[sympy.Symbol, range], cleared: Collection[sympy.Symbol]) -> Iterator[Sizes]:
+    """Yields the probes: each size that is not `cleared` alone, then some combinations, and all at their minimum."""
+    skipped = set(cleared)
+    rest = [symbol for symbol in options if symbol not in skipped]
     changes = (
         dict(zip(symbols, sizes, strict=True))
-        for count in range(1, len(options) + 1)
-        for symbols in itertools.combinations(options, count)
+        for count in range(1, len(rest) + 1)
+        for symbols in itertools.combinations(rest, count)
         for sizes in itertools.product(*(options[symbol] for symbol in symbols))
     )
-    yield from itertools.islice(changes, max(_MAX_PROBES, 2 * len(options)))
-    if next(changes, None):
+    yield from itertools.islice(changes, max(_MAX_PROBES, 2 * len(rest)))
+    if cleared or next(changes, None):
         yield {symbol: sizes[0] for symbol, sizes in options.items()}
 
 

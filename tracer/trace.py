@@ -53,6 +53,7 @@ from fx2trt.tracer.torch_compat.api import (
     hint_of,
     shape_env_of,
     symbolic_number,
+    with_replacements,
 )
 from fx2trt.tracer.torch_compat.layout_guards import LayoutGuards
 from fx2trt.tracer.torch_compat.patches import patched
@@ -197,6 +198,7 @@ def _record(
     sizes.add_assumptions(shape_env)
     sizes.add_assumed(shape_env, small_sizes.assumptions)
     sizes.model_equates_sizes = small_sizes.model_equates_sizes
+    sizes.compared = {x for size in small_sizes.compared for x in with_replacements(shape_env, size).free_symbols}
 
     recorder = normalized.recorder
     sizes.add_aliases(recorder.same_numbers)

@@ -13,6 +13,7 @@ from typing import Any
 import sympy
 
 from fx2trt.core.specs import InputTensorSpec, Shape, count_profiles, within
+from fx2trt.tracer.group_testing import FEW
 from fx2trt.tracer.ir.guards import ShapeConstraints, size_range
 
 Shapes = tuple[Shape, ...]
@@ -97,7 +98,13 @@ class SizeSpace:
     def _made_unequal(self, shapes: Shapes) -> Iterator[Shapes]:
         """Changes a size that the trace has found equal to another, in one input or in all that have it there."""
         derived = [(i, axis, size) for i, axis, size in self._first.axes() if size.free_symbols]
-        for index, axis, size in derived:
+        if len(derived) > FEW:  # No more than a few of these shapes are ever run.
+            counts = Counter(size for _, _, size in derived)
+            derived_only = [each for each in derived if counts[each[2]] > 1 or not each[2].is_Symbol]
+            chosen = derived_only[:: len(derived_only) // FEW + 1]
+        else:
+            chosen = derived
+        for index, axis, size in chosen:
             same = {other for other, at, expression in derived if (at, expression) == (axis, size)}
             now, (low, high) = shapes[index][axis], size_range(self._specs[index], axis)
             for changed, new in itertools.product(({index}, same), (now + 1, now - 1, high, low)):
@@ -124,7 +131,11 @@ class SizeSpace:
             ranges = [spec.range_in(profile) for spec in self._specs]
             anchors.append({name: ranges[index][corner][axis] for name, [(index, axis), *_] in self._axes.items()})
         count, generator = max(_MAX_POINTS // (len(anchors) * len(spans)) // 2, 2), random.Random(0)
-        for anchor, (name, span) in itertools.product(anchors, spans.items()):
+        alone = spans
+        if len(spans) > FEW:  # Sizes that the trace has no condition on are left to the seeded points.
+            free = self._first.places.keys() - {x for guard in self._first.guards for x in guard.condition.free_symbols}
+            alone = {name: span for name, span in spans.items() if name not in free}
+        for anchor, (name, span) in itertools.product(anchors, alone.items()):
             near = [size + step for size in (*named, *anchor.values()) for step in (-1, 0, 1)]
             sizes = {*span[:count], *span[:: len(span) // count | 1], *filter(span.__contains__, near)}
             yield from ({**anchor, name: size} for size in sorted(sizes))

@@ -67,6 +67,8 @@ class ReferenceContext:
         self._allocators: dict[str, Any] = {}
         self._profiler: Any = None
         self._inferred: dict[object, dict[str, Shape]] = {}
+        self._current: dict[str, Shape] | None = None
+        """The output shapes, until an input changes. A caller asks for them one at a time."""
         # Reentrant, since an output allocator may call back.
         self._in_use = threading.RLock()
 
@@ -89,7 +91,7 @@ class ReferenceContext:
             raise InputError(f"The engine has no profile {profile_index}; it has {len(self._profiles)} profiles.")
         if profile_index != self._profile_index:
             self._profile_index = profile_index
-            self._shapes = self._static_shapes()
+            self._shapes, self._current = self._static_shapes(), None
 
     @_false_on_failure
     def set_input_shape(self, name: str, shape: Sequence[int]) -> None:
@@ -100,7 +102,7 @@ class ReferenceContext:
             raise InputError(f"Input {name!r} must have shape {value.shape}; got {shape}.")
         if name not in self._graph.shape_inputs:
             self._check_within_profile(name, "shape", shape)
-        self._shapes[name] = shape
+        self._shapes[name], self._current = shape, None
 
     @_false_on_failure
     def set_tensor_address(self, name: str, memory: int) -> None:
@@ -142,7 +144,7 @@ class ReferenceContext:
             return trt.Dims()
         try:
             with self._exclusive():
-                if name in self._graph.outputs and not self._unspecified():
+                if name in self._graph.outputs and (self._current or not self._unspecified()):
                     return trt.Dims(self._output_shapes()[name])
         except Fx2TrtError as error:
             report(error)
@@ -209,6 +211,8 @@ class ReferenceContext:
                 raise InputError(f"Output {name!r} has neither a non-null address nor an allocator.")
 
     def _output_shapes(self) -> dict[str, Shape]:
+        if self._current:
+            return self._current
         sizes = {name: self._read(name) for name in self._graph.shape_inputs}
         size_values = {name: tuple(tensor.flatten().tolist()) for name, tensor in sizes.items()}
         for name, values in size_values.items():
@@ -218,6 +222,8 @@ class ReferenceContext:
             if len(self._inferred) == _SHAPE_CACHE_SIZE:
                 del self._inferred[next(iter(self._inferred))]
             self._inferred[key] = self._program.output_shapes(self._shapes, sizes)
+        if not sizes:  # The values of a shape input can change without notice.
+            self._current = self._inferred[key]
         return self._inferred[key]
 
     def _read(self, name: str) -> Tensor:

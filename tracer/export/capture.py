@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import traceback
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -160,7 +161,11 @@ def _keeping_sums(shapes: Sequence[Shape], raised: Sequence[Shape], specs: Seque
     axes = [(i, axis) for i, spec in enumerate(specs) for axis in range(len(spec.shape)) if _is_dynamic(spec, axis)]
     most = {(i, axis): size_range(specs[i], axis)[1] for i, axis in axes}
     summed = [list(shape) for shape in raised]
-    for parts in itertools.combinations(axes, 2):
+    # Three axes of a kind are enough for any one of them to be the sum of two others.
+    alike: defaultdict[Any, list[tuple[int, int]]] = defaultdict(list)
+    for i, axis in axes:
+        alike[shapes[i][axis], most[i, axis], axis == 0].append((i, axis))
+    for parts in itertools.combinations(sorted(part for kind in alike.values() for part in kind[:3]), 2):
         sizes, limits = [shapes[i][axis] for i, axis in parts], [most[part] for part in parts]
         # Sizes of 0 and batches of 1 add up by chance, so with those the sum must also have the widest range.
         least = max(limits) + (0 in sizes or any(axis == 0 for _, axis in parts))

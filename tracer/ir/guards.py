@@ -1,7 +1,7 @@
 """Shape guards: the conditions on input sizes under which a trace is valid."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any
@@ -42,6 +42,8 @@ class ShapeConstraints:
 
     model_equates_sizes = False
     """Whether the model's own code found two sizes equal, so that it may have another branch for unequal ones."""
+    compared: Collection[sympy.Basic] = ()
+    """The free sizes that the model's own code has tested, so that it may have a branch for 0 or 1."""
     aliases: Mapping[sympy.Symbol, sympy.Basic] = MappingProxyType({})
     """For each data-dependent size that a rule has named again, the name that export gave it."""
 
@@ -147,7 +149,7 @@ class ShapeConstraints:
 
     def show(self, expression: sympy.Basic) -> str:
         text = as_python(expression)
-        for symbol in sorted(self.places, key=lambda symbol: -len(str(symbol))):
+        for symbol in sorted(expression.free_symbols & self.places.keys(), key=lambda symbol: -len(str(symbol))):
             text = text.replace(str(symbol), self.name(*self.places[symbol]))
         return text
 
@@ -166,11 +168,17 @@ class ShapeConstraints:
         return next(self.failed_guards(sizes), None)
 
     def _evaluate(self, expression: sympy.Basic, sizes: Sizes) -> Any:
-        return compiled(expression, tuple(self.places))(*(sizes[symbol] for symbol in self.places))
+        if expression.is_Integer:
+            return int(expression)
+        if expression.is_Symbol:
+            return sizes[expression]
+        symbols = _symbols_in(expression)
+        return compiled(expression, symbols)(*(sizes[symbol] for symbol in symbols))
 
     def value_at(self, expression: sympy.Basic, shapes: Sequence[Shape]) -> Any:
         """Evaluates an expression of the free sizes for inputs of `shapes`."""
-        return self._evaluate(expression, self.sizes_of(shapes))
+        places = ((symbol, *self.places[symbol]) for symbol in _symbols_in(expression))
+        return self._evaluate(expression, {symbol: shapes[index][axis] for symbol, index, axis in places})
 
     def sizes_of(self, shapes: Sequence[Shape]) -> Sizes:
         return {symbol: shapes[index][axis] for symbol, (index, axis) in self.places.items()}
@@ -231,6 +239,11 @@ def size_range(spec: InputTensorSpec, axis: int) -> tuple[int, int]:
     """The minimum and maximum size of `axis` over all optimization profiles."""
     ranges = [spec.range_in(profile) for profile in range(count_profiles([spec]) or 1)]
     return min(low[axis] for low, _, _ in ranges), max(high[axis] for _, _, high in ranges)
+
+
+@functools.lru_cache(maxsize=4096)
+def _symbols_in(expression: sympy.Basic) -> tuple[sympy.Symbol, ...]:
+    return tuple(sorted(expression.free_symbols, key=str))
 
 
 def _approach(goal: Sizes, start: Sizes, is_valid: Callable[[Sizes], bool]) -> Sizes:

@@ -43,6 +43,8 @@ class SmallSizes:
         self.restrictions: set[sympy.Basic] = set()
         """The guards such as `n // side**2 == 1` that the trace has got because a derived size is 0 or 1."""
         self.model_equates_sizes = False
+        self.compared: set[sympy.Basic] = set()
+        """The sizes whose being 0 or 1 decides a condition in the model's own code."""
 
     @contextlib.contextmanager
     def assumed(self) -> Iterator[None]:
@@ -68,6 +70,8 @@ def evaluate_with_assumptions(evaluate: Function) -> Function:
             is_model = not _is_library(asker) and _place(asker) != _DYNAMO_GUARD
             if is_model and isinstance(condition, sympy.Eq if node.hint else sympy.Ne):
                 small.model_equates_sizes |= len(condition.free_symbols) > 1
+            if is_model and isinstance(condition, sympy.Rel) and condition.rhs in (0, 1, 2):
+                small.compared |= condition.free_symbols
             if _is_library(asker) and (usual := _answer_from_two_up(condition)) is not None:
                 assumption = condition if usual else sympy.Not(condition)
                 if node.hint == usual:

@@ -237,7 +237,7 @@ class _Analysis:
         if not self._follows_from_inputs(size):
             raise _Unknown
         two, three = (
-            int(size.xreplace({x: sympy.Integer(batch if x in self.symbols else hint) for x, hint in traced.items()}))
+            int(size.xreplace({x: sympy.Integer(batch if x in self.symbols else traced[x]) for x in size.free_symbols}))
             for batch in (2, 3)
         )
         if two * 3 != three * 2:
