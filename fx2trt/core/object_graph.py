@@ -6,6 +6,7 @@ import dis
 import enum
 import functools
 import gc
+import os
 import sys
 import sysconfig
 import types
@@ -38,7 +39,11 @@ _MACHINERY = (
     "fx2trt.",
     "_pytest",
 )
-_LIBRARY_FOLDERS = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+_LIBRARY_FOLDERS = (
+    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
+    *(folder for folder in sys.path if os.path.basename(folder) in ("site-packages", "dist-packages")),
+)
+"""`pip install --user` and `--system-site-packages` put libraries outside the environment's own folders."""
 
 
 class Contents(NamedTuple):
