@@ -122,6 +122,12 @@ class RecordedSearch(Search[LoweredModule]):
         own, every = (any(call.matmuls for call in self.survey.calls[x]) for x in (path, ROOT))
         return every and not own and self.options.graph.min_acc_module_size is None
 
+    def _at_requested_size(self, path: str, call: recording.Call) -> recording.Call:
+        run = self.runs.surveyed[call.run]
+        if path == ROOT and run.requested and call.shapes == run.shapes:
+            return dataclasses.replace(call, shapes=run.requested, run=0)  # Run 0 is a given one, with no shortfall.
+        return call
+
     def _attempt_with(
         self,
         path: str,

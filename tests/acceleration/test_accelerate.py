@@ -3,6 +3,7 @@
 import copy
 import inspect
 import pickle
+import runpy
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +15,8 @@ from torch import nn
 import fx2trt
 from fx2trt.acceleration.builder import SAMPLE_SIZE
 from fx2trt.acceleration.recorder import Call, Sample
+from fx2trt.core import object_graph
+from fx2trt.lowering.partial import runs
 from fx2trt.runtime.self_check import SelfCheck
 
 
@@ -70,6 +73,24 @@ def test_the_same_object_runs_on_engines_until_it_is_restored(capsys):
         assert text in acc.summary()
     acc.restore()
     assert vars(pipe.net) == before
+
+
+def test_ranges_too_large_to_run_in_eager_are_still_those_requested(monkeypatch):
+    monkeypatch.setattr(runs, "MAX_TENSOR_BYTES", 1024)
+    pipe = Pipeline()
+    acc = fx2trt.accelerate(pipe, lambda: (pipe(2), pipe(100)), device="cpu", progress=False, max_batch_size=32)
+    assert [engine.profiles[0][0][2] for engine in acc.engines] == [(32, 100, 4), (32, 100, 8)]
+    torch.testing.assert_close(pipe(100, 32), Pipeline()(100, 32))
+    assert acc.fallback_calls == 0
+
+
+@pytest.mark.parametrize("folder", ["site-packages", "dist-packages"])
+def test_libraries_outside_the_environment_are_not_taken_for_the_users_code(folder, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path / folder)
+    monkeypatch.syspath_prepend(tmp_path)
+    is_library_file = runpy.run_path(object_graph.__file__)["is_library_file"]  # It reads sys.path on import.
+    assert is_library_file(str(tmp_path / folder / "library.py"))
+    assert not is_library_file(str(tmp_path / "model.py"))
 
 
 CHANGES = {

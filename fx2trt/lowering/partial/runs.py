@@ -36,8 +36,13 @@ class Run:
     is_given: bool = True
     """False for generated inputs, on which the model may fail."""
     repeats: int = 1
-    shortfall: int = 1
-    """How many times as large the requested inputs are, which would take too much memory."""
+    requested: Shapes | None = None
+    """The shapes that it stands for. They are larger than its own if they would take too much memory."""
+
+    @property
+    def shortfall(self) -> int:
+        """How many times as large the requested inputs are."""
+        return max(math.ceil(_ratio(self.requested, self.shapes)), 1) if self.requested else 1
 
     @property
     def tensors(self) -> list[torch.Tensor]:
@@ -162,11 +167,11 @@ class Runs:
                     a <= b + 1 for x, y in zip(fitting, example.shapes, strict=True) for a, b in zip(x, y, strict=True)
                 ):
                     break
-            for shapes, shortfall in ((low, 1), (fitting, math.ceil(_ratio(high, fitting)))):
+            for shapes, requested in ((low, low), (fitting, high)):
                 if shapes not in seen:
                     seen.add(shapes)
                     tensors = map(resized, (tensor.detach() for tensor in example.tensors), shapes)
-                    yield replace(example.with_tensors(tensors), shortfall=shortfall)
+                    yield replace(example.with_tensors(tensors), requested=requested)
 
     def _requested_specs(self) -> Sequence[InputTensorSpec]:
         options, example = self.options, self.given[0]

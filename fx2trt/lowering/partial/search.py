@@ -215,7 +215,8 @@ class Search(Generic[T]):
                     kept[0], shapes=tuple(tuple(x.shape) for x in tensors), arguments=(kept[0].arguments[0], tensors)
                 )
             ]
-        seen = [call for call in (*calls, *(replace(x, run=0) for x in (*kept, *samples))) if not _is_empty(call)]
+        surveyed_calls = [self._at_requested_size(path, call) for call in calls]
+        seen = [x for x in (*surveyed_calls, *(replace(x, run=0) for x in (*kept, *samples))) if not _is_empty(x)]
 
         def attempt(axes: set[ranges.Axis]) -> T:
             stated = self.options.graph.max_data_dependent_size
@@ -229,6 +230,10 @@ class Search(Generic[T]):
             with contextlib.suppress(UnsupportedError, BuildError, AccuracyError):
                 return Found(path, attempt(axes), calls[0].form.autocast, orders, work)
         return Found(path, attempt(set()), calls[0].form.autocast, orders, work)
+
+    def _at_requested_size(self, path: str, call: Call) -> Call:
+        """`call` as it would be if its run had not been shrunk to save memory, where that is known."""
+        return call
 
     def _attempt_with(
         self, path: str, specs: Sequence[InputTensorSpec], calls: Sequence[Call], samples: Sequence[Call]
