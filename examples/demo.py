@@ -1,4 +1,8 @@
-"""Lowers a pretrained ResNet-50, and compares it with eager PyTorch on photographs."""
+"""Lowers a pretrained ResNet-50, and compares it with eager PyTorch on photographs.
+
+pip install timm scikit-image
+python examples/demo.py
+"""
 
 import time
 

@@ -1,5 +1,6 @@
 """Finds objects in photographs with a pretrained DETR in one engine, and draws their boxes.
 
+pip install transformers timm torchvision scikit-image
 python examples/detect_objects.py [DIRECTORY]
 """
 

@@ -1,5 +1,6 @@
 """Greedy text generation with GPT-2 on one engine, compared with eager PyTorch.
 
+pip install transformers
 python examples/generate_text.py "The lighthouse keeper"
 """
 

@@ -1,10 +1,12 @@
 """Serves an archive with Ray Serve: one replica for each GPU, and dynamic batching in each.
 
+    pip install "ray[serve]"
     serve run examples.ray_serve:build archive=model.fx2trt
     curl localhost:8000 -d '{"x": [0.5, 1.0, 2.0]}'
 
 A request is one sample: each input by name, without the batch dimension. The model must be lowered with
 `max_batch_size`, and must treat the samples of a batch independently. The fields of `Settings` are further arguments.
+Without a GPU, add `device=cpu`, and save the archive `with_reference`.
 """
 
 import asyncio
