@@ -60,10 +60,12 @@ def _is_named(node: fx.Node, pin: Any) -> bool:
     source = node.meta.get(SOURCE_KEY, "")
     if node.target is acc_ops.padded_nms and str(getattr(pin, "__name__", pin)).removeprefix("torch.ops.") in _NMS:
         return True
+    sources = source, source.replace("_.", ".")  # An op also stands for its in-place form.
     if isinstance(pin, str):
-        return node.name == pin or ("." in pin and f"{source}.".startswith(f"{pin.removeprefix('torch.ops.')}."))
+        prefix = f"{pin.removeprefix('torch.ops.')}."
+        return node.name == pin or ("." in pin and any(f"{each}.".startswith(prefix) for each in sources))
     if overloads := as_overloads(pin):
-        return any(node.target is op or source == str(op) for op in overloads)
+        return any(node.target is op or str(op) in sources for op in overloads)
     # Match by name, so that `F.linear` selects `acc_ops.linear`, and `F.silu` the decomposition of `aten.silu_`.
     names = (getattr(node.target, "__name__", node.target), source.partition(".")[2].partition(".")[0].rstrip("_"))
     return node.target is pin or getattr(pin, "__name__", None) in names

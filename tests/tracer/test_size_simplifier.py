@@ -10,11 +10,13 @@ import torch.nn.functional as F
 from torch import nn
 
 from fx2trt import InputTensorSpec, UnsupportedError
+from fx2trt.passes.node_selection import select_nodes
 from fx2trt.testing import as_module, assert_converts, dynamic
 from fx2trt.tracer.eager.example import Example
 from fx2trt.tracer.export.capture import Captured
 from fx2trt.tracer.export.size_simplifier import size_simplifier
-from fx2trt.tracer.torch_compat.api import FloorDiv
+from fx2trt.tracer.torch_compat.api import FakeTensorMode, FloorDiv
+from fx2trt.tracer.torch_compat.elementwise import elementwise_result
 from fx2trt.tracer.trace import trace_example
 
 n = sympy.Symbol("n", positive=True, integer=True)
@@ -120,6 +122,38 @@ def test_writes_to_slices_need_no_second_trace(monkeypatch):
     monkeypatch.delattr(Captured, "functionalized")
     x = torch.randn(2, 7, 3)
     torch.testing.assert_close(traced(function, 8)(x), function(x))
+
+
+def test_writes_to_inputs_need_no_second_trace(monkeypatch):
+    def function(first, unchanged, second):
+        second[:, 1:] = unchanged[:, 1:] * first[:, :2]
+        before = first + 0
+        first.index_copy_(1, torch.tensor([2]), second[:, :1]).relu_()
+        return before + first
+
+    monkeypatch.delattr(Captured, "functionalized")
+    ours = [torch.randn(2, 3) for _ in range(3)]
+    theirs = [tensor.clone() for tensor in ours]
+    module = trace_example(Example(function, ours))
+    assert module.signature.writes == (0, 2)
+    torch.testing.assert_close([module(*ours), *ours], [function(*theirs), *theirs])
+    assert select_nodes(module.graph, module, ["aten.index_copy"], "keep_in_torch")
+
+
+@pytest.mark.parametrize("other", [(2, 3, 4), (4,), (2, 1, 4), (1, 1), (5, 1, 1, 1), None])
+@pytest.mark.parametrize("op", [torch.ops.aten.add.Tensor, torch.ops.aten.div.Tensor], ids=str)
+def test_fast_elementwise_shapes_are_those_of_torch(op, other):
+    answered = []
+    with FakeTensorMode():
+        given = [torch.empty(2, 3, 4), torch.empty(2, 3, 4).half(), torch.empty(2, 4, 3).mT, torch.empty(2, 3, 4).int()]
+        for first in given:
+            args = (first, 2) if other is None else (torch.empty(other), first)
+            if (ours := elementwise_result(op, args, {})) is not None:
+                theirs = op(*args)
+                assert all(getattr(ours, name) == getattr(theirs, name) for name in ("shape", "dtype", "device"))
+                assert ours.stride() == theirs.stride()
+                answered.append(first)
+    assert len(answered) == {None: 2, (5, 1, 1, 1): 0}.get(other, 1)
 
 
 @pytest.mark.parametrize("layer", [nn.Linear(4, 2), nn.LayerNorm(4), nn.BatchNorm1d(4)])

@@ -105,6 +105,8 @@ class Example:
         """The storages of the weights that can be replaced after lowering, so Python must not take their values."""
         self.read_weights: set[Hashable] = set()
         """Those of them whose values it has asked for."""
+        self.known_matmuls: dict[Any, Any] = {}
+        """The matmuls whose arguments the real kernels have accepted, for `skip_repeated_matmuls`."""
         self._positional_count = len(args)
         self._kwargs = dict(kwargs or {})
         self.tensors: list[torch.Tensor] = []

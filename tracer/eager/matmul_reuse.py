@@ -1,6 +1,7 @@
 """Speeds up the eager trial runs of a large model by skipping or caching repeated matmuls and convolutions."""
 
 import contextlib
+import functools
 from collections import defaultdict
 from typing import Any
 
@@ -28,9 +29,14 @@ _MIN_PARAMETERS = 1_000_000
 _MAX_CACHE_BYTES = 1 << 28
 
 
-def skip_repeated_matmuls(model: nn.Module) -> contextlib.AbstractContextManager[Any]:
-    """Skips repeated matmuls in a run that only checks that kernels accept their arguments. Values are meaningless."""
-    return _SkipRepeatsMode().active() if is_large(model) else contextlib.nullcontext()
+def skip_repeated_matmuls(
+    model: nn.Module, known: dict[Any, Any] | None = None
+) -> contextlib.AbstractContextManager[Any]:
+    """Skips repeated matmuls in a run that only checks that kernels accept their arguments. Values are meaningless.
+
+    `known` collects the calls, so that runs which share it skip those of one another too.
+    """
+    return _SkipRepeatsMode({} if known is None else known).active() if is_large(model) else contextlib.nullcontext()
 
 
 def reuse_matmuls(model: nn.Module) -> contextlib.AbstractContextManager[Any]:
@@ -53,20 +59,24 @@ def _for_tensors(function: Any, value: Any) -> Any:
     return map_aggregate(value, lambda leaf: function(leaf) if isinstance(leaf, Tensor) else leaf)
 
 
+def _allocator_for(like: Tensor) -> functools.partial[Tensor]:
+    return functools.partial(torch.empty_strided, like.shape, like.stride(), dtype=like.dtype, device=like.device)
+
+
 class _SkipRepeatsMode(EagerMode):
     """Returns zeros for a matmul that has already run with the same shapes, strides, dtypes and options."""
 
-    def __init__(self) -> None:
+    def __init__(self, known: dict[Any, Any]) -> None:
         super().__init__()
-        self._results: dict[Any, Any] = {}
+        self._results = known
 
     def call(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         key = _call_key(op, (args, kwargs))
         if key in self._results:
-            return _for_tensors(lambda like: torch.zeros_like(like, device=args[0].device), self._results[key])
+            return map_aggregate(self._results[key], lambda x: x().zero_() if isinstance(x, functools.partial) else x)
         result = op(*args, **kwargs)
         if key is not None:
-            self._results[key] = _for_tensors(lambda x: torch.empty_like(x, device="meta"), result)
+            self._results[key] = _for_tensors(_allocator_for, result)
         return result
 
 

@@ -38,9 +38,10 @@ def asks_for_float32(function: Function, args: Sequence[Any], kwargs: Mapping[st
 
 
 def _caller_of(frame: FrameType | None) -> FrameType | None:
-    """The next frame outward that belongs to neither torch nor fx2trt."""
+    """The next frame outward that belongs to neither torch nor fx2trt, apart from its own models."""
     while frame := frame and frame.f_back:
-        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("torch", "fx2trt"):
+        module = frame.f_globals.get("__name__", "")
+        if module.partition(".")[0] not in ("torch", "fx2trt") or module == "fx2trt.generation.steps":
             break
     return frame
 

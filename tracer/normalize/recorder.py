@@ -43,12 +43,12 @@ from fx2trt.tracer.torch_compat.api import (
     as_overloads,
     expression_of,
     hint_of,
-    is_dynamic,
     schema_of,
     shape_env_of,
     snapshot,
     torch_decomposition,
 )
+from fx2trt.tracer.torch_compat.elementwise import elementwise_result
 from fx2trt.tracer.torch_compat.subclasses import inner_tensors, is_wrapper
 
 _MAX_RULE_DEPTH = 30
@@ -59,9 +59,6 @@ _VIEW_SCATTERS: dict[OpOverload, Function] = {
     aten.alias.default: lambda base, view: view,
 }
 """For each view op whose mutations are tracked, the op that scatters the view's new value back into its base."""
-_ACTIVATIONS = ("relu", "leaky_relu", "hardtanh", "hardswish", "hardsigmoid", "silu", "mish", "elu", "sigmoid", "tanh")
-_KEEP_FLOAT_TYPE = {aten.add.Tensor, aten.mul.Tensor, *(getattr(aten, name).default for name in _ACTIVATIONS)}
-"""The elementwise ops that models commonly run in place, whose result is like their floating-point operand."""
 
 
 @dataclass(frozen=True)
@@ -93,7 +90,9 @@ class Recorder(TorchDispatchMode):
         self._constants: set[fx.Node] = set()
         self._writes: Counter[int] = Counter()
         self._views: dict[int, tuple[OpOverload, tuple[Any, ...]]] = {}
-        self._read_only: set[int] = set()
+        self._sources: set[int] = set()
+        """The storages of the inputs and constants."""
+        self._writable: set[int] = set()
         self._preserved_ops = {op for target in preserved_targets() for op in as_overloads(target)}
         self._is_recording = False
         self._depth = 0
@@ -121,7 +120,21 @@ class Recorder(TorchDispatchMode):
         self._bind(given, self._describe(node, given))
         if fake.is_complex():
             self.call(aten.view_as_complex.default, (given,), {}, fake)
-        self._read_only.add(_storage_id(fake))
+        self._sources.add(_storage_id(fake))
+
+    def allow_writes(self, inputs: Sequence[torch.Tensor]) -> None:
+        """Lets in-place ops write to those of `inputs` that are plain tensors. `output` then gives their new values."""
+        self._writable = {_storage_id(x) for x in inputs if type(x) is FakeTensor and not x.is_complex()}
+
+    def was_written(self, input: torch.Tensor) -> bool:
+        storage = _storage_id(input)
+        if not self._writes[storage]:
+            return False
+        if storage not in self._writable:
+            raise NeedsFunctionalization("it changes both the values and the shape of an input")
+        if self.argument(input).meta.get("is_cast"):  # That would keep a KV cache from being updated in place.
+            raise NeedsFunctionalization("it casts an input that it has written to")
+        return True
 
     def output(self, tensor: torch.Tensor) -> fx.Node:
         """Returns the node of `tensor` or, if that is complex, of its real view."""
@@ -250,23 +263,22 @@ class Recorder(TorchDispatchMode):
     def _call_in_place(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], expected: Any) -> None:
         """Records the out-of-place op. Views that the write can't be propagated to go stale, and reading one raises."""
         functional, target = _out_of_place(op), args[0]
-        changes_data = torch.Tag.inplace_view not in op.tags
-        if functional is None or (changes_data and _storage_id(target) in self._read_only):
-            raise NeedsFunctionalization(f"{op} writes to an input, a buffer or several tensors")
-        if functional in _KEEP_FLOAT_TYPE and _are_plain_floats(tensors_in((args, kwargs))):
-            result = torch.empty_like(target)  # Torch would find this by running a decomposition for each new shape.
-            self.call(functional, args, kwargs, result)
-        else:
-            with self._recording():
-                result = functional(*args, **kwargs)
-                if result.dtype != target.dtype:
-                    result = result.to(target.dtype)
+        if functional is None:
+            raise NeedsFunctionalization(f"{op} writes to several tensors")
+        changes_data, storage = torch.Tag.inplace_view not in op.tags, _storage_id(target)
+        if changes_data and storage in self._sources and (self._depth or storage not in self._writable):
+            raise NeedsFunctionalization(f"{op} writes to an input or a buffer")
+        with self._recording():
+            result = functional(*args, **kwargs)
+            if result.dtype != target.dtype:
+                result = result.to(target.dtype)
         if not changes_data:
+            self._writable.discard(storage)
             self._views.clear()  # A base may have changed shape, which invalidates the tracked views.
             self._bind(expected, self.argument(result))
             return
         written = [(expected, self.argument(result)), *self._propagate_write(target, result)]
-        self._writes[_storage_id(target)] += 1
+        self._writes[storage] += 1
         for tensor, node in written:
             self._bind(tensor, node)
         if expected is not target:
@@ -277,6 +289,9 @@ class Recorder(TorchDispatchMode):
         yield tensor, self.argument(value)
         while id(tensor) in self._views:
             view, (tensor, *place) = self._views[id(tensor)]
+            if view is aten.select.int and _storage_id(tensor) in self._sources:
+                # The passes for KV caches recognize this write by the op that export makes of it.
+                raise NeedsFunctionalization("it writes to one position of an input")
             with self._recording():
                 value = _VIEW_SCATTERS[view](tensor, value, *place)
             yield tensor, self.argument(value)
@@ -356,7 +371,7 @@ class Recorder(TorchDispatchMode):
     ) -> Any:
         kwargs = kwargs or {}
         if not self._is_recording:
-            return func(*args, **kwargs)
+            return _fake_result(func, args, kwargs)
         if any(map(is_wrapper, tensors_in((args, kwargs)))):
             return NotImplemented  # The subclass runs next, and its own ops come back here.
         with self._paused():
@@ -364,7 +379,7 @@ class Recorder(TorchDispatchMode):
                 # Recorded first, since running it changes the argument's shape.
                 self.call(func, args, kwargs, args[0])
                 return func(*args, **kwargs)
-            expected = func(*args, **kwargs)
+            expected = _fake_result(func, args, kwargs)
             if needs_node(func, expected):
                 self.call(func, args, kwargs, expected)
         return expected
@@ -378,18 +393,15 @@ def needs_node(op: object, result: Any) -> bool:
     return reads_data and any(isinstance(leaf, SYMBOLIC) for leaf in leaves(result))
 
 
+def _fake_result(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    result = elementwise_result(op, args, kwargs)
+    return op(*args, **kwargs) if result is None else result
+
+
 def _complex_rule(op: object, arguments: Any, result: Any) -> Function | None:
     if op in COMPLEX_RULES and involves_complex(arguments, result):
         return functools.partial(COMPLEX_RULES[op], tensors_in(result)[0].dtype)
     return None
-
-
-def _are_plain_floats(tensors: Sequence[torch.Tensor]) -> bool:
-    """Whether `tensors` are dense, static and of one floating-point type."""
-    return tensors[0].is_floating_point() and all(
-        type(x) is FakeTensor and x.dtype == tensors[0].dtype and x.layout == torch.strided and not is_dynamic(x)
-        for x in tensors
-    )
 
 
 def _has_shape(tensor: torch.Tensor, like: torch.Tensor) -> bool:

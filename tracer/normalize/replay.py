@@ -114,6 +114,8 @@ class _Replay:
         # symbolic shapes only through their Python kernels.
         with torch.inference_mode(), enable_python_dispatcher(), self._fake_mode:
             recorder.add_inputs(_identifiers([*parameters.paths, *state_names]), given)
+            if not self._data_dependent_sizes:  # A second export resolves those that a write equates.
+                recorder.allow_writes(given[: len(inputs)])
             for spec in constants:
                 name = str(spec.target).removeprefix(MODEL_PREFIX)
                 recorder.add_constant(name, weights[spec.target], fakes[spec.arg.name])
@@ -122,6 +124,7 @@ class _Replay:
             paired = list(zip(specs.output_specs, values, strict=True))
             results = [value for spec, value in paired if spec.kind is OutputKind.USER_OUTPUT]
             writes = {positions[spec.target]: value for spec, value in paired if spec.target}
+            writes |= {index: fake for index, fake in enumerate(given) if recorder.was_written(fake)}
             results += writes.values()
             self._argument(results)
             outputs = tuple(map(recorder.output, results))

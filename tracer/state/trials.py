@@ -112,7 +112,8 @@ class Trials:
         before = values_in(model)
         described = {path: describe(value) for path, value in before.items()}
         tensors = {path: (x, flow.formula_of(x), version_of(x)) for path, x in _tensors(before).items()}
-        skipping = contextlib.nullcontext() if flow.has_true_values else skip_repeated_matmuls(model)
+        known = example.known_matmuls if is_first else None
+        skipping = contextlib.nullcontext() if flow.has_true_values else skip_repeated_matmuls(model, known)
         properties = PropertyReads()
         example = properties.watching(example) if is_first else example
         with eager_reference(inputs, model), skipping, flow.active(), MemoryReads(flow):
