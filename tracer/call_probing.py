@@ -33,6 +33,8 @@ from fx2trt.tracer.ir.branches import other_path
 from fx2trt.tracer.ir.control_flow import Conditional
 from fx2trt.tracer.ir.graph_utils import attribute_of, lowest_precision
 from fx2trt.tracer.ir.module import AccModule
+from fx2trt.tracer.state.data_flow import NeedsValues
+from fx2trt.tracer.state.dry_runs import DryRuns
 
 _SMALL_GROUP = 4
 """Up to this many inputs, every way in which they can be the same tensor is tried."""
@@ -357,10 +359,36 @@ class _Prober:
         for sample, sources in itertools.product(self._samples, ({}, last)):
             origins = (ties.get(index, index) for index in range(len(sample)))
             tensors = [sample[sources.get(origin, origin)] for origin in origins]
+            if self._is_proven_alike(tensors, variation):
+                return False
             if expected := self._run(tensors, _Variation()):
                 actual = self._run(tensors, variation)
                 return actual is None or self._differs(tensors, expected, actual)
         return False
+
+    @functools.cached_property
+    def _dry_runs(self) -> DryRuns | None:
+        return DryRuns.of(self._example, self._module)
+
+    def _is_proven_alike(self, tensors: Sequence[torch.Tensor], variation: _Variation) -> bool:
+        """Whether the same ops compute the outcome with `variation`. If not, only the true values can tell."""
+        if (runs := self._dry_runs) is None:
+            return False
+
+        def are_alike(first: Any, second: Any) -> bool:
+            are_tensors = isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor)
+            return runs.are_equal(first, second) if are_tensors else self._agree(first, second)
+
+        expected = actual = None
+        with contextlib.suppress(NeedsValues), runs.on(tensors):
+            actual = (expected := self._run(tensors, _Variation())) and self._run(tensors, variation)
+        if not (expected and actual and _agree_by(are_alike, expected.values, actual.values)):
+            self._dry_runs = None  # Further attempts would likely be wasted too.
+        return self._dry_runs is not None
+
+
+def _agree_by(agree: Callable[[Any, Any], bool], first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
+    return first.keys() == second.keys() and all(agree(value, second[path]) for path, value in first.items())
 
 
 def _responsible(places: Sequence[int], matters: Callable[[Sequence[int]], bool]) -> Sequence[int]:

@@ -1,11 +1,14 @@
 """The trial runs of a large model skip repeated matmuls, and still detect eager errors and size-1 branches."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from fx2trt import InputTensorSpec, UnsupportedError
+from fx2trt.tracer.eager import matmul_reuse
 from fx2trt.tracer.eager.example import Example
 from fx2trt.tracer.eager.matmul_reuse import reuse_matmuls, skip_repeated_matmuls
 from fx2trt.tracer.trace import trace_example
@@ -27,10 +30,10 @@ class Stack(nn.Module):
 
 
 @torch.no_grad()
-def test_a_repeated_matmul_shape_is_computed_once():
+def test_a_repeated_matmul_shape_is_computed_once_and_for_one_row():
     model = Stack()
     with FlopCounterMode(display=False) as counter, skip_repeated_matmuls(model):
-        assert model(torch.randn(1, WIDTH)).shape == (1, WIDTH)
+        assert model(torch.randn(3, WIDTH)).shape == (3, WIDTH)
     assert counter.get_total_flops() == MATMUL_FLOPS
 
 
@@ -78,3 +81,36 @@ def test_state_is_found_in_a_model_that_fails_if_matmuls_are_skipped():
 
     with pytest.raises(UnsupportedError, match="steps"):
         trace_example(Example(Counting(), [torch.randn(2, WIDTH)]))
+
+
+class Pair(Stack):
+    """Adds `same` to a late layer's input if its arguments are one tensor. It reads them, as if for a padding mask."""
+
+    def __init__(self, same):
+        super().__init__()
+        self.same = same
+
+    def forward(self, x, y):
+        if not torch.compiler.is_exporting():
+            bool(y.all())
+        hidden = self.layers[1](self.layers[0](x + y))
+        return self.layers[3](self.layers[2](self.same(hidden) if x is y else hidden))
+
+
+@pytest.mark.parametrize(
+    ("same", "matters", "needs_values"),
+    [
+        (lambda x: x, False, False),
+        (lambda x: x * 1, False, True),
+        (lambda x: x * 2, True, True),
+        (lambda x: x * 2 if x.any() else x, True, True),
+        (lambda x: x * 2 if any(x.flatten().tolist()) else x, True, True),
+        (lambda x: x * 2 if len(x.nonzero()) else x, True, True),
+    ],
+)
+def test_whether_one_tensor_may_be_passed_twice_is_first_tried_without_matmuls(same, matters, needs_values):
+    with mock.patch.object(matmul_reuse._MatmulCacheMode, "call", autospec=True) as call:
+        call.side_effect = lambda _, op, args, kwargs: op(*args, **kwargs)
+        module = trace_example(Example(Pair(same), [torch.randn(2, WIDTH), torch.randn(2, WIDTH)]))
+    assert any(condition[0] == "identity" for condition in module.signature.conditions) == matters
+    assert any(each.args[1] in matmul_reuse.MATMULS for each in call.call_args_list) == needs_values

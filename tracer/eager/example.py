@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import inspect
+import operator
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -261,7 +262,7 @@ def temporary_eval(model: nn.Module) -> Iterator[None]:
         yield
     finally:
         for holder, content in zip(holders, saved, strict=True):
-            if _is_unchanged(holder, content):  # It may be frozen, like a diffusers config.
+            if not (holder or content) or _is_unchanged(holder, content):  # It may be frozen, like a diffusers config.
                 continue
             holder.clear()
             (holder.extend if isinstance(holder, list) else holder.update)(content)
@@ -283,8 +284,9 @@ def eager_reference(
 
 
 def _is_unchanged(holder: Any, content: Any) -> bool:
-    now, before = ([*part, *part.values()] if isinstance(part, dict) else part for part in (holder, content))
-    return len(now) == len(before) and all(a is b for a, b in zip(now, before, strict=True))
+    if len(holder) != len(content) or not all(map(operator.is_, holder, content)):
+        return False
+    return not isinstance(holder, dict) or all(map(operator.is_, holder.values(), content.values()))
 
 
 def _copy_state(model: nn.Module, copy_parameters: bool) -> None:

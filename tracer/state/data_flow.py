@@ -53,6 +53,8 @@ class DataFlow(EagerMode):
         self.has_true_values = True
         self.may_read_inputs = False
         """Whether a run without true values goes on after a read that no matmul has affected, as of a padding mask."""
+        self.has_meaningless_shapes = False
+        """Whether a shape depends on the result of a matmul, which matters in a run that skips them."""
         self.call_number = 0
         self.read_in_python: set[Any] = set()
         """The sources of the tensors that became Python numbers."""
@@ -79,8 +81,8 @@ class DataFlow(EagerMode):
         return Formula(hash((stored.digest, _layout(tensor))), stored.sources, stored.follows_matmul)
 
     def note_read(self, sources: frozenset[Any], follows_matmul: bool) -> None:
-        is_harmless = self.may_read_inputs and sources == {INPUT} and not follows_matmul
-        if sources and not (self.has_true_values or is_harmless):
+        needs_values = (follows_matmul or sources - {INPUT}) if self.may_read_inputs else sources
+        if needs_values and not self.has_true_values:
             raise NeedsValues
         self.read_in_python |= sources
 
@@ -96,6 +98,9 @@ class DataFlow(EagerMode):
             raise SharedWrite
         if torch.Tag.data_dependent_output in op.tags:
             self.note_read(sources, follows_matmul)
+        if follows_matmul and torch.Tag.dynamic_output_shape in op.tags:
+            has_mask = any(x.dtype in (torch.bool, torch.uint8) for x in tensors[1:])
+            self.has_meaningless_shapes |= op is not aten.index.Tensor or has_mask
         result = op(*args, **kwargs)
 
         others = [None if isinstance(x, Tensor | torch.Generator) else repr(x) for x in given]
@@ -131,7 +136,7 @@ def _layout(tensor: Tensor) -> Any:
     if not is_dense(tensor):
         return None
     strides = [stride for stride, size in zip(tensor.stride(), tensor.shape, strict=True) if size > 1]
-    return tensor.dtype, tensor.shape, tensor.storage_offset(), *strides
+    return tensor.dtype, tensor.shape, tensor.storage_offset(), tensor.is_conj(), tensor.is_neg(), *strides
 
 
 def _written_by(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:

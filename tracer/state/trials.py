@@ -87,9 +87,14 @@ class Trials:
                     raise
                 self.flow.has_true_values = True  # The skipped matmuls may be the cause.
             else:
-                if self.flow.has_true_values or not (self.flow.read_in_python and (trial.changed or trial.updated)):
+                if self.flow.has_true_values or not self._may_be_misled(trial):
                     return trial
-                self.flow.has_true_values = True  # The next call may read what this one has stored.
+                self.flow.has_true_values = True
+
+    def _may_be_misled(self, trial: Trial) -> bool:
+        """Whether Python code may see meaningless values: as a shape, or in the next call as what `trial` stored."""
+        stores_and_reads = self.flow.read_in_python and (trial.changed or trial.updated)
+        return bool(stores_and_reads or self.flow.has_meaningless_shapes) and is_large(trial.model)
 
     def values_before_reads(self, model: nn.Module) -> dict[Path, Any]:
         """What a copy of `model` holds when its call first takes a Python value from its inputs or its state."""
