@@ -2,7 +2,6 @@
 
 import functools
 import operator
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -38,9 +37,12 @@ def _is_tensor(part: Structure) -> bool:
     return isinstance(part, Slot) and not part.is_number
 
 
-def _shared_device(tensors: Iterable[torch.Tensor]) -> torch.device:
-    """Returns the device of the result of an op on `tensors`: a GPU takes precedence over the CPU."""
-    return next((tensor.device for tensor in tensors if not tensor.is_cpu), _CPU)
+def _shared_device(tensors: Sequence[torch.Tensor], positions: Iterable[int]) -> torch.device:
+    """Returns the device of the result of an op on the tensors at `positions`: a GPU takes precedence over the CPU."""
+    for position in positions:
+        if not tensors[position].is_cpu:
+            return tensors[position].device
+    return _CPU
 
 
 def _available(device: torch.device, engine_device: torch.device) -> torch.device:
@@ -49,6 +51,14 @@ def _available(device: torch.device, engine_device: torch.device) -> torch.devic
         return device
     is_engine_gpu = device.index is None and engine_device.type == "cuda"
     return engine_device if is_engine_gpu or (device.index or 0) >= torch.cuda.device_count() else device
+
+
+def _copy_without_grad(target: torch.Tensor, value: torch.Tensor) -> None:
+    if target.requires_grad or value.requires_grad:  # Entering the mode costs more than a small copy.
+        with torch.no_grad():
+            target.copy_(value)
+    else:
+        target.copy_(value)
 
 
 def _rebuild(result: Structure, leaves: Sequence[torch.Tensor]) -> Any:
@@ -89,9 +99,9 @@ class Parameters:
         """Returns the tensors of a call. Raises InputError if its structure differs from the traced call's."""
         if len(args) > len(self.positional):
             raise InputError(f"Got {len(args)} positional arguments. {self._usage()}")
-        given = dict(zip(self.positional, args, strict=False))
-        for name, value in kwargs.items():
-            if name in given:
+        given = dict(kwargs)
+        for position, value in enumerate(args):
+            if (name := self.positional[position]) in given:
                 raise InputError(f"Argument {name!r} was given both by position and by keyword.")
             given[name] = value
         tensors: list[torch.Tensor] = []
@@ -158,6 +168,10 @@ class Signature:
         """The position of the flat output that says which of the `value_checks` hold, if there are any."""
         return len(structure.slots(self.result))
 
+    @functools.cached_property
+    def _output_count(self) -> int:
+        return len(self.output_paths)
+
     def without_checks(self, outputs: Sequence[T]) -> list[T]:
         """Given one item for each flat output, leaves out that of the `value_checks`."""
         return [x for index, x in enumerate(outputs) if not (self.value_checks and index == self.checks_position)]
@@ -199,15 +213,19 @@ class Signature:
     @functools.cached_property
     def is_direct(self) -> bool:
         """Whether inputs and outputs pass through unchanged, without casts, state, mutation or device moves."""
-        adapted = (
-            self.cast_inputs,
-            self.cast_outputs,
-            self.complex_inputs,
-            self.complex_outputs,
-            self.addressed_inputs,
-        )
+        return not (self._is_adapted or self.state or self.writes)
+
+    @functools.cached_property
+    def only_writes(self) -> bool:
+        """Whether a call would be direct, but for new values that are copied to the state or to arguments afterward."""
+        # Without a tensor among the arguments, the outputs go to the CPU.
+        return bool(self.writes and self.parameters.slots) and not (self._is_adapted or self.in_place)
+
+    @property
+    def _is_adapted(self) -> bool:
+        casts = (self.cast_inputs, self.cast_outputs, self.complex_inputs, self.complex_outputs)
         chooses_device = any(isinstance(place, torch.device) for place in self.placement)
-        return not any((self.state, self.writes, self.value_checks, chooses_device, self._needs_objects, *adapted))
+        return any((*casts, self.addressed_inputs, self.value_checks, chooses_device, self._needs_objects))
 
     @property
     def _needs_objects(self) -> bool:
@@ -231,21 +249,24 @@ class Signature:
         return objects
 
     @functools.cached_property
-    def _places(self) -> tuple[Placement, ...]:
-        """The `placement` of every flat output, with defaults filled in. Python numbers are always read on the CPU."""
+    def _outputs_by_place(self) -> dict[Placement, list[int]]:
+        """The flat outputs with each `placement`, with defaults filled in. Python numbers are read on the CPU."""
         on_cpu = [slot.is_number for slot in structure.slots(self.result)] + [True] * bool(self.value_checks)
         places = self.placement or [tuple(range(len(self.parameters.paths)))] * len(self.output_paths)
-        return tuple(() if index < len(on_cpu) and on_cpu[index] else each for index, each in enumerate(places))
+        grouped: dict[Placement, list[int]] = {}
+        for index, place in enumerate(places):
+            grouped.setdefault(() if index < len(on_cpu) and on_cpu[index] else place, []).append(index)
+        return grouped
 
-    def output_devices(self, tensors: Sequence[torch.Tensor], engine_device: torch.device) -> list[torch.device]:
-        """Returns the device on which eager PyTorch would put each flat output, given the argument tensors."""
-        devices = {
-            place: _available(place, engine_device)
-            if isinstance(place, torch.device)
-            else _shared_device(tensors[index] for index in place)
-            for place in set(self._places)
-        }
-        return [devices[place] for place in self._places]
+    def move_outputs(
+        self, outputs: list[torch.Tensor], count: int, inputs: Sequence[torch.Tensor], engine_device: torch.device
+    ) -> None:
+        """Moves each of the first `count` flat outputs to the device on which eager PyTorch would put it."""
+        for place, positions in self._outputs_by_place.items():
+            device = _shared_device(inputs, place) if isinstance(place, tuple) else _available(place, engine_device)
+            for position in positions if device != engine_device else ():
+                if position < count:
+                    outputs[position] = outputs[position].to(device)
 
     @functools.cached_property
     def pack(self) -> Callable[[Sequence[torch.Tensor]], Any]:
@@ -259,7 +280,7 @@ class Signature:
 
     def graph_inputs(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """Converts the flat `inputs` to the dtypes that a graph or an engine takes."""
-        if rejection := self.layout_problem(inputs):
+        if self.addressed_inputs and (rejection := self.layout_problem(inputs)):
             raise InputError(rejection)
         inputs = list(inputs)
         for index, dtype in self.complex_inputs:
@@ -304,11 +325,7 @@ class Signature:
             )
         result = graph(*self.graph_inputs(inputs))
         outputs = [result] if isinstance(result, torch.Tensor) else list(result)
-        # The new values come after every result.
-        for position, repeated in [
-            (position, outputs[source - len(self.repeats)]) for position, source in self.repeats
-        ]:
-            outputs.insert(position, repeated)
+        self.insert_repeats(outputs)
         for index, dtype in self.cast_outputs:
             outputs[index] = outputs[index].to(dtype)
         for index in self.complex_outputs:
@@ -320,12 +337,16 @@ class Signature:
             outputs[self.checks_position] = outputs[self.checks_position].cpu()
         return outputs
 
+    def insert_repeats(self, outputs: list[torch.Tensor]) -> None:
+        """Adds the results that an engine leaves out of its `outputs`."""
+        for position, source in self.repeats:  # The new values come last, so they are counted from the end.
+            outputs.insert(position, outputs[source - self._output_count])
+
     def finish(
         self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor], objects: Sequence[Any] = ()
     ) -> Any:
         """Updates the inputs and the argument `objects` that the model mutates, and returns its structured result."""
         if self.writes:
-            self.refuse_shared_memory(inputs)
             outputs = self._write(inputs, outputs)
         if not objects:
             return _rebuild(self.result, outputs)
@@ -342,35 +363,37 @@ class Signature:
 
     def _write(self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """Gives the mutated `inputs` their new values, and returns the other outputs."""
+        self.refuse_shared_memory(inputs)
         count, returned = len(outputs) - len(self.writes), dict(self.returned_inputs)
-        taken = {id(inputs[index].untyped_storage()) for index in self.writes}
-
-        def unshared(tensor: torch.Tensor) -> torch.Tensor:
-            """An output can be an input, which the writes would change, or another output."""
-            return tensor.clone() if id(tensor.untyped_storage()) in taken else tensor
-
-        pairs = [(inputs[index], value) for index, value in zip(self.writes, outputs[count:], strict=True)]
-        copies = [(target, unshared(value)) for target, value in pairs if value is not target]
-        results = []
-        for position, output in enumerate(outputs[:count]):
-            results.append(inputs[returned[position]] if position in returned else unshared(output))
-            taken.add(id(results[-1].untyped_storage()))
-        with torch.no_grad():
-            for target, value in copies:
-                target.copy_(value)
-        torch.autograd.graph.increment_version([inputs[index] for index in self.in_place])
+        taken = {inputs[index].untyped_storage() for index in self.writes}
+        # An output can be an input, which the writes would change, or another output. Those are cloned first.
+        copies = []
+        for position, index in enumerate(self.writes, count):
+            if (value := outputs[position]) is not inputs[index]:
+                copies.append((inputs[index], value.clone() if value.untyped_storage() in taken else value))
+        results = list(outputs[:count])
+        for position, output in enumerate(results):
+            if position in returned:
+                results[position] = inputs[returned[position]]
+            elif (storage := output.untyped_storage()) in taken:
+                results[position] = output.clone()
+            else:
+                taken.add(storage)
+        for target, value in copies:
+            _copy_without_grad(target, value)
+        if self.in_place:
+            torch.autograd.graph.increment_version([inputs[index] for index in self.in_place])
         return results
 
     def refuse_shared_memory(self, inputs: Sequence[torch.Tensor]) -> None:
         """Raises InputError if a mutated input shares memory with another. An engine may write, so call this first."""
-        sharing = defaultdict(list)
+        firsts: dict[torch.UntypedStorage, int] = {}
         for index, tensor in enumerate(inputs if self.writes else ()):
             if isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided:  # Others are rejected later.
-                sharing[id(tensor.untyped_storage())].append(index)
-        for group in (group for group in sharing.values() if len(group) > 1):
-            for written in (index for index in group if index in self.writes):
-                paths, other = self.input_paths, next(index for index in group if index != written)
-                raise InputError(
-                    f"The model writes to {paths[written]}, which shares memory with {paths[other]}. "
-                    "Pass a clone of one of them."
-                )
+                first = firsts.setdefault(tensor.untyped_storage(), index)
+                if first != index and (first in self.writes or index in self.writes):
+                    written, other = (first, index) if first in self.writes else (index, first)
+                    raise InputError(
+                        f"The model writes to {self.input_paths[written]}, which shares memory with "
+                        f"{self.input_paths[other]}. Pass a clone of one of them."
+                    )

@@ -62,6 +62,7 @@ class PooledContext:
         self._scratch_size = 0
         self._has_shape_inputs = bool(bindings.shape_inputs)
         self._input_names = bindings.input_names
+        self._given_inputs: list[tuple[int, str]] = []
         self._dynamic_inputs = [binding.name for binding in bindings.inputs if -1 in binding.shape]
         self._outputs = [*bindings.outputs, *bindings.hidden_outputs]
         self._aliases = bindings.aliases
@@ -78,8 +79,8 @@ class PooledContext:
         if outputs is None or call is not self.last_call or not self.is_private:
             outputs = self._prepare(call, tensors, errors)
         set_address, results = self._set_address, []
-        for name, tensor in zip(self._input_names, tensors):  # noqa: B905 - the weights come after `tensors`.
-            if not set_address(name, tensor.data_ptr() or self._spare_address):
+        for position, name in self._given_inputs:
+            if not set_address(name, tensors[position].data_ptr() or self._spare_address):
                 self._fail(f"refused the address of {name}", call, errors)
         for name, source in outputs.sized:
             result = tensors[source] if isinstance(source, int) else source()
@@ -126,6 +127,8 @@ class PooledContext:
 
     def _prepare(self, call: CallShapes, tensors: Sequence[torch.Tensor], errors: int) -> Outputs:
         self.set_shapes(call, errors)
+        if len(self._given_inputs) != len(tensors):  # The weights come after them.
+            self._given_inputs = list(enumerate(self._input_names[: len(tensors)]))
         if call.outputs is None or self._has_shape_inputs or call.weights:  # Shape inference reads shape inputs.
             for name, tensor in zip(self._input_names, (*tensors, *call.weights.values()), strict=True):
                 if not self._set_address(name, tensor.data_ptr() or self._spare_address):

@@ -11,7 +11,7 @@ from torch import nn
 from fx2trt.core.interface import Interface
 from fx2trt.core.signature import Signature
 from fx2trt.core.specs import InputTensorSpec, ShapeRange
-from fx2trt.core.torch_compat import buffers_of, has_hooks
+from fx2trt.core.torch_compat import buffers_of, has_global_hooks, has_hooks
 from fx2trt.errors import InputError, PrecisionWarning, UnsupportedError, warn
 from fx2trt.runtime.other_core import Counts, OtherCore, counts_in, counts_of
 from fx2trt.runtime.program import Program
@@ -265,26 +265,22 @@ class LoweredModule(nn.Module):
         """
         inputs = [*tensors, *(self.state[: len(self.signature.state)] if state is None else state)]
         inputs = [x.clone() if index in self.signature.in_place else x for index, x in enumerate(inputs)]
-        return self._run(inputs[: len(tensors)], inputs[len(tensors) :], places_writes=True)
+        outputs = self.signature.call(self._call_core, inputs)
+        self.signature.move_outputs(outputs, len(outputs), inputs, self.core.device)
+        return outputs
 
     def run_core(self, *inputs: torch.Tensor) -> Any:
         """Calls `core` as `signature` describes it: KV caches are updated in place, and no checks are read."""
         return call_in_place(self.core, *inputs)
 
-    def _run(
-        self, tensors: Sequence[torch.Tensor], state: Sequence[torch.Tensor], *, places_writes: bool
-    ) -> list[torch.Tensor]:
-        signature, device = self.signature, self.core.device
-
-        def on_device(*inputs: torch.Tensor) -> Any:
-            return self.run_core(*[tensor.to(device) if _must_move(tensor, device) else tensor for tensor in inputs])
-
-        outputs = signature.call(on_device, [*tensors, *state])
-        count = len(outputs) if places_writes else len(outputs) - len(signature.writes)
-        for index, place in enumerate(signature.output_devices(tensors, device)[:count]):
-            if place != device:
-                outputs[index] = outputs[index].to(place)
-        return outputs
+    def _call_core(self, *inputs: torch.Tensor) -> Any:
+        """Like `run_core`, for inputs on any device."""
+        core: Any = self._modules["core"]
+        device = core.device
+        moved = [tensor.to(device) if _must_move(tensor, device) else tensor for tensor in inputs]
+        if type(core) is TRTModule and not (has_hooks(core) or has_global_hooks()):
+            return core.session.run(moved)
+        return call_in_place(core, *moved)
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         """Runs the model. Raises InputError if the arguments' structure, dtypes or shapes are not supported."""
@@ -298,23 +294,33 @@ class LoweredModule(nn.Module):
 
     def call_trace(self, args: Sequence[Any], kwargs: Any, state: Sequence[torch.Tensor] | None = None) -> Any:
         """Runs this module's own trace and no variant, on `state` or on its own."""
-        signature, core = self.signature, self._modules["core"]
+        core: Any = self._modules["core"]
+        signature = self.signature
         parameters = signature.parameters
-        # Fast path: skip the TRTModule's `__call__`, whose overhead would equal that of everything else here.
-        if signature.is_direct and type(core) is TRTModule and not has_hooks(core):
+        # Fast path: skip the TRTModule's `__call__`, and every step that the signature doesn't need.
+        is_direct = signature.is_direct
+        is_simple = is_direct or (signature.only_writes and not has_global_hooks())
+        if is_simple and type(core) is TRTModule and not has_hooks(core):
             given = args if len(args) == parameters.bare_count and not kwargs else parameters.flatten(args, kwargs)
+            if not is_direct:
+                given = [*given, *(self.state if state is None else state)]
             try:
                 outputs = core.session.run(given)
             except InputError:
                 pass  # The slow path moves tensors to the engine's device, and uses the model's names in errors.
             else:
-                return signature.pack(outputs)
-        tensors, objects = parameters.flatten(args, kwargs), signature.check_call(args, kwargs)
-        # New values are copied straight from the engine's device into the tensors that the model writes to.
-        state = self.state if state is None else state
+                if is_direct:
+                    return signature.pack(outputs)
+                signature.insert_repeats(outputs)
+                return signature.finish(given, outputs)
+        inputs, objects = parameters.flatten(args, kwargs), signature.check_call(args, kwargs)
+        inputs += self.state if state is None else state
         if signature.in_place:
-            signature.refuse_shared_memory([*tensors, *state])
-        return signature.finish([*tensors, *state], self._run(tensors, state, places_writes=False), objects)
+            signature.refuse_shared_memory(inputs)
+        outputs = signature.call(self._call_core, inputs)
+        # New values are copied straight from the engine's device into the tensors that the model writes to.
+        signature.move_outputs(outputs, len(outputs) - len(signature.writes), inputs, core.device)
+        return signature.finish(inputs, outputs, objects)
 
     def _apply(self, fn: Conversion, recurse: bool = True) -> "LoweredModule":
         """Implements `to`. The state and a split model's constants keep the dtypes that the engines expect."""

@@ -1,7 +1,6 @@
 """Runs one engine from many threads, with a pool of execution contexts."""
 
 import threading
-from collections import Counter
 from collections.abc import Collection, Sequence
 from queue import Empty, SimpleQueue
 from typing import Any
@@ -40,7 +39,10 @@ class Session:
         self.engine, self.bindings, self.options, self.profiler = engine, bindings, options, profiler
         self._weights = list(weights)
         self._alignment = _GPU_ALIGNMENT if bindings.device.type == "cuda" else 1
-        self._output_count = len(bindings.outputs)  # Hidden outputs come after these.
+        names = [binding.name for binding in (*bindings.outputs, *bindings.hidden_outputs)]
+        self._updated = [(names.index(name), index) for name, index in bindings.aliases.items()]
+        """The position of each output that is an input updated in place, and that of the input."""
+        self._needs_finish = bool(self._updated or bindings.hidden_outputs)
         self._calls: dict[Key, CallShapes] = {}
         self._graphs: dict[Key, CudaGraphRunner] = {}
         self._calls_lock = threading.Lock()
@@ -56,40 +58,21 @@ class Session:
         self._idle: SimpleQueue[int] = SimpleQueue()
         self._idle.put(0)
 
-    def run(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    def run(self, given: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """Returns new output tensors, except that an input which the engine updates in place is returned itself."""
-        aliases = self.bindings.aliases
-        if not aliases:
-            return self._run(tensors)[: self._output_count]
-        self._require_separate(tensors)
-        outputs = self._run(tensors)
-        for position, binding in enumerate((*self.bindings.outputs, *self.bindings.hidden_outputs)):
-            if binding.name in aliases:
-                updated, given = outputs[position], tensors[aliases[binding.name]]
-                if updated.data_ptr() != given.data_ptr():  # The engine could not write to it directly.
-                    given.detach().copy_(updated)
-                outputs[position] = given
-        return outputs[: self._output_count]
-
-    def _require_separate(self, tensors: Sequence[torch.Tensor]) -> None:
-        counts = Counter(map(id, tensors))
-        for index in self.bindings.aliases.values():
-            if index < len(tensors) and counts[id(tensors[index])] > 1:
-                name = self.bindings.input_names[index]
-                raise InputError(f"The engine updates {name} in place, so that tensor can't also be another input.")
-
-    def _run(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        if self._updated:
+            self._require_separate(given)
         if self._is_on_gpu and torch.cuda.is_current_stream_capturing():
-            return self._run_in_capture(tensors)
+            return self._finish(given, self._run_in_capture(given))
         try:
-            key = self._describe(tensors)
-            call = self._calls[key]
-        except (KeyError, AttributeError, RuntimeError):  # The last two mean that an input is not a dense tensor.
+            key, tensors = self._describe(given), given
+            call = self._calls.get(key)
+        except (AttributeError, RuntimeError):  # An input is not a dense tensor.
             call = None
         if call is None:
-            key, call, tensors = self._validate_call(tensors)
+            key, call, tensors = self._validate_call(given)
         if call.wants_graph and (replay := self._graphs.get(key) or self._new_graph(key, call, tensors)):
-            return replay.run(tensors)
+            return self._finish(given, replay.run(tensors))
         try:
             index = self._idle.get_nowait()
         except Empty:
@@ -97,9 +80,26 @@ class Session:
         if index is None:
             index = self._grow() or self._idle.get()
         try:
-            return (self.pool[index] or self._refill(index)).run(call, tensors)
+            outputs = (self.pool[index] or self._refill(index)).run(call, tensors)
         finally:
             self._idle.put(index)
+        return self._finish(given, outputs) if self._needs_finish else outputs
+
+    def _require_separate(self, tensors: Sequence[torch.Tensor]) -> None:
+        ids = list(map(id, tensors))
+        for index in self.bindings.aliases.values() if len(set(ids)) < len(ids) else ():
+            if index < len(ids) and ids.count(ids[index]) > 1:
+                name = self.bindings.input_names[index]
+                raise InputError(f"The engine updates {name} in place, so that tensor can't also be another input.")
+
+    def _finish(self, given: Sequence[torch.Tensor], outputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        """Puts the `given` tensors in place of the outputs that update them, and drops the hidden outputs."""
+        for position, index in self._updated:
+            updated, own = outputs[position], given[index]
+            if updated is not own and updated.data_ptr() != own.data_ptr():  # The engine could not write to it.
+                own.detach().copy_(updated)
+            outputs[position] = own
+        return outputs[: len(self.bindings.outputs)]
 
     def public_context(self) -> Any:
         """Returns the pool's first IExecutionContext, set up so that the user can run it directly."""
