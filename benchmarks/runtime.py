@@ -14,7 +14,7 @@ import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +22,14 @@ import torch
 from torch import Tensor, nn
 
 import fx2trt
-from fx2trt import LoweredModule, TRTModule, backend, lower_to_trt, trt
+from fx2trt import TRTModule, backend, lower_to_trt, trt
 from fx2trt.reference import ReferenceEngine
+
+CALLS = 400
+"""The number of calls that are timed together."""
+
+HostCase = tuple[str, str, Callable[[], None], Callable[[], None]]
+"""The kind of call, the numbers of the engine's inputs and outputs, our loop and the hand-written one."""
 
 
 def ratio(ours: Callable[[], object], theirs: Callable[[], object], rounds: int) -> tuple[float, float, float]:
@@ -41,11 +47,11 @@ def ratio(ours: Callable[[], object], theirs: Callable[[], object], rounds: int)
 
 
 class IdleContext:
-    """Accepts every call and does nothing. Each output has the shape of the last input."""
+    """Accepts every call and does nothing. Each output has `shape`, or that of the last dynamic input."""
 
     active_optimization_profile = 0
 
-    def __init__(self, shape: Sequence[int]) -> None:
+    def __init__(self, shape: tuple[int, ...]) -> None:
         self._shape = shape
         self._dims = {(batch, *shape[1:]): trt.Dims((batch, *shape[1:])) for batch in range(1, 9)}
 
@@ -74,12 +80,22 @@ class IdleContext:
 
 class IdleEngine(ReferenceEngine):
     def create_execution_context(self, strategy: Any = None) -> Any:
-        return IdleContext((4, 16))
+        shape = tuple(self.get_tensor_shape(self.get_tensor_name(self.num_io_tensors - 1)))
+        return IdleContext((4, 16) if -1 in shape else shape)
 
 
 class ThreeInTwoOut(nn.Module):
     def forward(self, a: Tensor, b: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
         return a + b, b * c
+
+
+class RunningSum(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.total = nn.Buffer(torch.zeros(4, 16))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.total.add_(x).relu()
 
 
 def hand_written(module: TRTModule) -> Callable[..., object]:
@@ -107,26 +123,63 @@ def hand_written(module: TRTModule) -> Callable[..., object]:
     return call
 
 
-def host() -> None:
-    print("| Inputs, outputs | Shapes | Lowered module | Hand-written | Ratio |\n| --- | --- | --- | --- | --- |")
+def make_idle(engine: TRTModule) -> Callable[..., object]:
+    """Makes `engine` compute nothing, and returns the hand-written loop for it."""
+    TRTModule.__init__(engine, IdleEngine(engine.engine.graph, engine.engine.profiles))
+    return hand_written(engine)
+
+
+def host_cases() -> Iterator[HostCase]:
     for label, model, count in (("1, 1", nn.ReLU(), 1), ("3, 2", ThreeInTwoOut(), 3)):
-        for shapes, batches in (("static", [4]), ("dynamic, repeated", [4]), ("dynamic, changing", range(1, 9))):
+        for shapes, batches in (("Static", [4]), ("Dynamic, repeated", [4]), ("Dynamic, changing", range(1, 9))):
             example = [torch.ones(4, 16) for _ in range(count)]
-            built = lower_to_trt(model, example, None if shapes == "static" else 8, device="cpu")
-            engine = IdleEngine(built.engine.engine.graph, built.engine.engine.profiles)
-            lowered = LoweredModule(TRTModule(engine), built.signature)
-            calls = [[torch.ones(batch, 16) for _ in range(count)] for batch in batches] * (2000 // len(batches))
+            lowered = lower_to_trt(model, example, None if shapes == "Static" else 8, device="cpu")
+            calls = [[torch.ones(batch, 16) for _ in range(count)] for batch in batches] * (CALLS // len(batches))
+            yield shapes, label, looping(lowered, calls), looping(make_idle(lowered.engine), calls)
 
-            def looping(function: Callable[..., object], calls: list[list[Tensor]] = calls) -> Callable[[], None]:
-                def loop() -> None:
-                    for tensors in calls:
-                        function(*tensors)
+    x = torch.ones(4, 16)
+    lowered = lower_to_trt(nn.ReLU(), [x], device="cpu")
+    by_keyword = looping_by_keyword(lowered, [{"input": x}] * CALLS)
+    yield "Static, by keyword", "1, 1", by_keyword, looping(make_idle(lowered.engine), [[x]] * CALLS)
 
-                return loop
+    lowered = lower_to_trt(RunningSum(), [x], device="cpu")
+    with_state = looping(make_idle(lowered.engine), [[x, *lowered.state]] * CALLS)
+    yield "Static, with state", "2, 2", looping(lowered, [[x]] * CALLS), with_state
 
-            ours, theirs, times = ratio(looping(lowered), looping(hand_written(lowered.engine)), rounds=31)
-            each = 1e6 / len(calls)
-            print(f"| {label} | {shapes} | {ours * each:.1f} µs | {theirs * each:.1f} µs | {times:.2f} |")
+    import torchvision
+
+    for name, model, given in (
+        ("a linear layer", nn.Linear(16, 16), x),
+        ("ResNet-50", torchvision.models.resnet50(), torch.ones(1, 3, 224, 224)),
+    ):
+        run, calls = functools.partial(model.eval(), given), [[given]] * CALLS
+        handle = fx2trt.accelerate(model, run, on_miss="raise", progress=False, device="cpu", verify=False)
+        (engine,) = handle.engines
+        yield f"`accelerate`, {name}", "1, 1", looping(model, calls), looping(make_idle(engine), calls)
+
+
+def looping(function: Callable[..., object], calls: Sequence[Sequence[Tensor]]) -> Callable[[], None]:
+    def loop() -> None:
+        for tensors in calls:
+            function(*tensors)
+
+    return loop
+
+
+def looping_by_keyword(function: Callable[..., object], calls: Sequence[dict[str, Tensor]]) -> Callable[[], None]:
+    def loop() -> None:
+        for tensors in calls:
+            function(**tensors)
+
+    return loop
+
+
+def host() -> None:
+    print("| Call | Inputs, outputs | fx2trt | Hand-written | Ratio |\n| --- | --- | --- | --- | --- |")
+    for call, counts, ours, theirs in host_cases():
+        mine, other, ratios = map(sorted, zip(*(ratio(ours, theirs, rounds=15) for _ in range(3)), strict=True))
+        times = " | ".join(f"{seconds[1] * 1e6 / CALLS:.1f} µs" for seconds in (mine, other))
+        print(f"| {call} | {counts} | {times} | {ratios[1]:.2f}x ({ratios[0]:.2f} to {ratios[2]:.2f}) |")
 
 
 @torch.no_grad()
