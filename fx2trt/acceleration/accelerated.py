@@ -13,13 +13,11 @@ from fx2trt.acceleration.built import Built
 from fx2trt.acceleration.description import ModuleState
 from fx2trt.acceleration.finding import label_of
 from fx2trt.acceleration.patch import Method, Patch
-from fx2trt.core.snapshot import Snapshot
+from fx2trt.core.module_watch import ModuleWatch
 from fx2trt.core.torch_compat import has_global_hooks
-from fx2trt.core.weight_digest import WeightWatch
 from fx2trt.errors import FallbackWarning, Fx2TrtError, InputError, warn
-from fx2trt.runtime.lowered_call import are_empty, cause_of, tensors_of
+from fx2trt.runtime.lowered_call import are_empty, argument_tensors, cause_of
 from fx2trt.runtime.update_lock import UpdateLock
-from fx2trt.runtime.weights import is_plain
 
 MOST_BUILDS = 16
 """How many times `on_miss="build"` builds for one method."""
@@ -36,18 +34,6 @@ class _Miss(Exception):
         self.reason, self.needs_build = reason, needs_build
 
 
-class _Watch:
-    """Notices cheaply that a module may have changed."""
-
-    def __init__(self, module: nn.Module) -> None:
-        self._snapshot = Snapshot(module)
-        self.weights = WeightWatch(x for x in self._snapshot.tensors if is_plain(x) and x.numel() and not x.is_meta)
-        self._is_opaque = any(isinstance(part, torch.jit.ScriptModule) for part in module.modules())
-
-    def has_changed(self) -> bool:
-        return self._is_opaque or self._snapshot.has_changed() or self.weights.has_changed()
-
-
 class Accelerated(Patch):
     """Takes the place of a method. Calls run side by side, and wait only while the module is compared or built."""
 
@@ -62,7 +48,7 @@ class Accelerated(Patch):
         self._build_lock, self._count_lock = threading.RLock(), threading.Lock()
         self._reasons: dict[str, str] = {}
         self._failed_builds: dict[str, str] = {}
-        self._watch: _Watch | None = None
+        self._watch: ModuleWatch | None = None
         self._scale, self._has_warned_of_reads = 1.0, False
         self._usable: list[Built] = []
         self._is_training, self._miss = False, ("", False)
@@ -73,7 +59,7 @@ class Accelerated(Patch):
             return self._run_engines(args, kwargs)
         except _Miss as miss:
             reason, needs_build = miss.reason, miss.needs_build
-        if are_empty(list(tensors_of((args, kwargs)))):  # There is nothing to compute.
+        if are_empty(argument_tensors(args, kwargs)):  # There is nothing to compute.
             return original(*args, **kwargs)
         if self._on_miss == "build" and needs_build:
             with self._build_lock:
@@ -101,7 +87,7 @@ class Accelerated(Patch):
             raise _Miss("A global forward hook is registered, which an engine would not call.")
         if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
             raise _Miss("torch.jit.trace can't record an engine.")
-        for tensor in tensors_of((args, kwargs)):
+        for tensor in argument_tensors(args, kwargs):
             if type(tensor) not in _PLAIN_TENSORS:
                 raise _Miss(f"It is passed a {type(tensor).__name__}, and an engine returns plain tensors.")
             if tensor.requires_grad and torch.is_grad_enabled():
@@ -132,7 +118,7 @@ class Accelerated(Patch):
     def refresh(self, scale: float = 1.0) -> None:
         """Finds the engines that compute the module as it is now, and updates their weights. No call may be running."""
         self._watch, self._usable = None, []
-        watch, state = _Watch(self.module), ModuleState(self.module, scale)
+        watch, state = ModuleWatch(self.module, reads_unmarked=True), ModuleState(self.module, scale)
         training = state.description.training
         self._is_training = bool(training)
         for built in reversed(self.built):  # The newest gives the reason.
@@ -142,8 +128,10 @@ class Accelerated(Patch):
                 self._miss = reason, True
             else:
                 self._usable.insert(0, built)
-        self._watch, self._scale = watch, scale
-        unwatched = sum(tensor.nbytes for tensor in watch.weights.unmarked)
+        # TorchScript hides its attributes from a watch, so each call compares such a module in full.
+        is_opaque = any(isinstance(part, torch.jit.ScriptModule) for part in self.module.modules())
+        self._watch, self._scale = None if is_opaque else watch, scale
+        unwatched = sum(tensor.nbytes for tensor in watch.unmarked)
         if unwatched > _MANY_BYTES and not self._has_warned_of_reads:
             self._has_warned_of_reads = True
             warn(

@@ -17,12 +17,10 @@ from fx2trt.acceleration import lora
 from fx2trt.acceleration.finding import is_preprocessor, join
 from fx2trt.acceleration.patch import is_class_method, unpatched
 from fx2trt.core import object_graph
-from fx2trt.core.digests import digest
+from fx2trt.core.digests import digest, is_plain, weight_digest
 from fx2trt.core.object_graph import is_a
 from fx2trt.core.snapshot import derived_names, is_inert_hook, is_library_code
 from fx2trt.core.torch_compat import FORWARD_HOOK_ATTRIBUTES, WRAPPER_ATTRIBUTES, submodules_of
-from fx2trt.core.weight_digest import weight_digest
-from fx2trt.runtime.weights import is_plain
 
 _SCALARS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, np.generic, enum.Enum, range, slice)
 _TORCH_ATTRIBUTES = {*vars(nn.Module()), *WRAPPER_ATTRIBUTES}

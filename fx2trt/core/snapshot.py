@@ -44,6 +44,7 @@ class Snapshot:
                 views += known[key][2]
         # Most are empty dicts of hooks, and every call of an engine waits for the check.
         self._views, self._empty = [view for view in views if view], [view for view in views if not view]
+        self._views.append([object()])  # This last value moves if the number of the others changes.
         self._values = list(itertools.chain.from_iterable(self._views))
         self._tensors = [owner for owner in owners if is_a(owner, torch.Tensor)]
         self._counted = [tensor for tensor in self._tensors if not tensor.is_inference()]
@@ -58,12 +59,15 @@ class Snapshot:
 
     def has_changed(self) -> bool:
         """Whether anything was assigned or written in place. A write through `.data` leaves no trace."""
-        values = list(itertools.chain.from_iterable(self._views))
-        if len(values) != len(self._values) or list(map(read_version, self._counted)) != self._versions:
+        if any(self._empty) or list(map(read_version, self._counted)) != self._versions:
             return True
-        if any(self._empty) or any(array.tobytes() != content for array, content in self._arrays):
-            return True
-        return not (all(map(operator.is_, values, self._values)) or all(map(_is_same, values, self._values)))
+        for array, content in self._arrays:
+            if array.tobytes() != content:
+                return True
+        if all(map(operator.is_, itertools.chain.from_iterable(self._views), self._values)):
+            return False
+        # A list is made in one step, so another thread can't resize a dict in the middle of it.
+        return not all(map(_is_same, list(itertools.chain.from_iterable(self._views)), self._values))
 
     def describe_change(self) -> str:
         """Names what has changed, if it is an attribute of the module or of a submodule."""
@@ -131,9 +135,35 @@ class _SlowView:
         return iter([*(x for name, x in attributes.items() if name not in self._ignored), *items, *names.values()])
 
 
+class _ClassView:
+    """A faster `_SlowView` for one of the user's classes."""
+
+    def __init__(self, kind: type) -> None:
+        self._members = vars(kind)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter([member for name, member in self._members.copy().items() if name[:2] != "__"])
+
+
+class _FunctionView:
+    """A faster `_SlowView` for one of the user's functions."""
+
+    def __init__(self, function: types.FunctionType) -> None:
+        self._function = function
+
+    def __iter__(self) -> Iterator[Any]:
+        function, scope = self._function, self._function.__globals__
+        used = [scope[name] for name in object_graph.globals_in(function.__code__) if name in scope]
+        return iter([function.__defaults__, function.__kwdefaults__, *vars(function).values(), *used])
+
+
 def _live_views(owner: Any) -> list[Iterable[Any]]:
     derived, kind = derived_names(owner), type(owner)
-    if derived or is_a(owner, (type, types.FunctionType, types.CellType)):
+    if is_a(owner, type):
+        return [_ClassView(owner)]
+    if is_a(owner, types.FunctionType):
+        return [_FunctionView(owner)]
+    if derived or is_a(owner, types.CellType):
         return [_SlowView(owner, derived)]
     views: list[Iterable[Any]] = []
     if is_a(owner, dict):

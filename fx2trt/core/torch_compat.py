@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.modules import module as nn_module
 from torch.utils import _python_dispatch
 
 FORWARD_HOOK_ATTRIBUTES = ("_forward_pre_hooks", "_forward_hooks")
@@ -62,7 +63,11 @@ read_version = operator.attrgetter("_version")
 
 
 def has_global_hooks() -> bool:
-    return bool(nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks)
+    return bool(nn_module._global_forward_hooks or nn_module._global_forward_pre_hooks)
+
+
+is_any_autocast_enabled: Callable[[], bool] = torch._C._is_any_autocast_enabled
+"""Whether autocast is on for any device type. It is several times as fast as asking for each."""
 
 
 def can_watch_memory(tensor: torch.Tensor) -> bool:

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from fx2trt.core.digests import digest
+from fx2trt.core.digests import digest, is_plain
 from fx2trt.core.signature import as_pairs
 from fx2trt.errors import InputError, NoEffectWarning, warn
-from fx2trt.runtime.weights import Entry, is_plain, listed, settings_of
+from fx2trt.runtime.weights import Entry, listed, settings_of
 from fx2trt.tracer.ir.control_flow import Conditional
 from fx2trt.tracer.ir.graph_utils import attribute_of, inputs_of, leaves, name_of, tensors_in
 from fx2trt.tracer.ir.module import AccModule

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from fx2trt.core import structure
+from fx2trt.core.torch_compat import has_global_hooks, has_hooks, is_any_autocast_enabled
 from fx2trt.errors import InputError
 from fx2trt.runtime.lowered_module import LoweredModule
 
@@ -16,6 +17,8 @@ Autocast = tuple[tuple[str, torch.dtype], ...]
 
 
 def current_autocast() -> Autocast:
+    if not is_any_autocast_enabled():
+        return ()
     return tuple((kind, torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind))
 
 
@@ -30,6 +33,17 @@ def tensors_of(value: Any, seen: set[int] | None = None) -> Iterator[torch.Tenso
             yield from tensors_of(part, seen)
 
 
+def argument_tensors(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
+    """The tensors of a call. It is faster than `tensors_of` for arguments that are not nested."""
+    tensors = []
+    for value in (*args, *kwargs.values()):
+        if isinstance(value, torch.Tensor):
+            tensors.append(value)
+        elif value is not None:
+            tensors += tensors_of(value)
+    return tensors
+
+
 @dataclass(frozen=True)
 class LoweredCall:
     """A submodule, lowered for calls with one set of tensor arguments."""
@@ -42,9 +56,12 @@ class LoweredCall:
     def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if current_autocast() != self.autocast:
             raise InputError("torch.autocast is not set as it was during lowering.")
-        result = self.lowered(*args, **kwargs)
-        given = set(map(id, tensors_of((args, kwargs)))) if self.dim_orders else ()  # These keep their own layout.
-        for index, tensor in enumerate(tensors_of(result) if self.dim_orders else ()):
+        lowered = self.lowered
+        result = (lowered if has_hooks(lowered) or has_global_hooks() else lowered.forward)(*args, **kwargs)
+        if not self.dim_orders:
+            return result
+        given = set(map(id, argument_tensors(args, kwargs)))  # These keep their own layout.
+        for index, tensor in enumerate(tensors_of(result)):
             if len(order := self.dim_orders.get(index, ())) == tensor.ndim > 1 and id(tensor) not in given:
                 laid_out = torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device)
                 tensor.data = laid_out.copy_(tensor)

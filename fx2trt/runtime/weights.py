@@ -10,6 +10,7 @@ from torch import nn
 
 from fx2trt.core.autocast import without_autocast
 from fx2trt.core.digests import digest
+from fx2trt.core.digests import is_plain as is_plain
 from fx2trt.core.torch_compat import buffers_of
 from fx2trt.errors import InputError, NoEffectWarning, warn
 from fx2trt.runtime.program import BUILTINS, Program, Ref, Step, mapped, names_in, op_named
@@ -223,11 +224,6 @@ def _require_like(name: str, value: object, entry: Entry) -> None:
 
 def _are_equal(first: torch.Tensor, second: torch.Tensor) -> bool:
     return (first.device == second.device and first.is_set_to(second)) or digest(first) == digest(second)
-
-
-def is_plain(tensor: torch.Tensor) -> bool:
-    is_dense = tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_nested)
-    return is_dense and type(tensor.detach()) is torch.Tensor
 
 
 def _peak(tensor: torch.Tensor) -> float:

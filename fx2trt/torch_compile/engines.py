@@ -12,9 +12,9 @@ from typing import Any
 import torch
 
 from fx2trt.core.autocast import without_autocast
+from fx2trt.core.digests import weight_digest
 from fx2trt.core.specs import InputTensorSpec
 from fx2trt.core.warning_filters import ignoring
-from fx2trt.core.weight_digest import weight_digest
 from fx2trt.errors import (
     EagerError,
     FallbackWarning,

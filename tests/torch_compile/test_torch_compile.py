@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fx2trt
 from fx2trt import Fx2TrtWarning, InputError, tensorrt_converter
-from fx2trt.core import weight_digest
+from fx2trt.core import digests
 from fx2trt.torch_compile import engines
 from fx2trt.tracer import acc_ops
 
@@ -79,19 +79,19 @@ def test_a_fingerprint_follows_any_memory(kind):
         tensor = torch.from_numpy(array) if kind == "from_numpy" else torch.zeros(4)
         writer = {"numpy": tensor.numpy, "from_numpy": lambda: array, "shared": tensor.share_memory_}.get(kind)
         writer, address = writer() if writer else tensor.data, tensor.data_ptr()
-        first, other = weight_digest.weight_digest(tensor), weight_digest.weight_digest(tensor[1:])
+        first, other = digests.weight_digest(tensor), digests.weight_digest(tensor[1:])
         writer[3] = 1
-        assert weight_digest.weight_digest(tensor[1:]) != other
-        assert weight_digest.weight_digest(tensor) != first
+        assert digests.weight_digest(tensor[1:]) != other
+        assert digests.weight_digest(tensor) != first
         writer[3] = 0
-        assert (weight_digest.weight_digest(tensor), tensor.data_ptr()) == (first, address)
+        assert (digests.weight_digest(tensor), tensor.data_ptr()) == (first, address)
 
 
 def test_untouched_weights_are_not_read_again(monkeypatch):
     model, x = small(), torch.randn(2, 4)
     fast = compiled(model)
     fast(x), fast(x)
-    monkeypatch.setattr(weight_digest, "hashlib", None)
+    monkeypatch.setattr(digests, "hashlib", None)
     assert_close(fast(x), model(x))
 
 

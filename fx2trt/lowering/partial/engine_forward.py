@@ -6,25 +6,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from fx2trt.core.snapshot import Snapshot
-from fx2trt.core.torch_compat import can_watch_memory
-from fx2trt.core.weight_digest import WeightWatch
+from fx2trt.core.module_watch import ModuleWatch
 from fx2trt.errors import FallbackWarning, InputError, warn
-from fx2trt.runtime.lowered_call import LoweredCall, are_empty, cause_of, tensors_of
-from fx2trt.runtime.weights import is_plain
-
-
-class _Watch:
-    """Notices changes to a module, including writes through `.data`."""
-
-    def __init__(self, module: nn.Module) -> None:
-        self._snapshot = Snapshot(module)
-        plain = (tensor for tensor in self._snapshot.tensors if is_plain(tensor) and not tensor.is_meta)
-        # Any other memory would have to be read on every call.
-        self._weights = WeightWatch(filter(can_watch_memory, plain))
-
-    def has_changed(self) -> bool:
-        return self._snapshot.has_changed() or self._weights.has_changed()
+from fx2trt.runtime.lowered_call import LoweredCall, are_empty, argument_tensors, cause_of
 
 
 class EngineForward:
@@ -33,7 +17,7 @@ class EngineForward:
     def __init__(self, module: nn.Module, path: str, calls: Sequence[LoweredCall], is_outdated: bool = False) -> None:
         self.module, self.path, self.calls = module, path, list(calls)
         self._own_forward = vars(module).get("forward")
-        self._snapshot: _Watch | None = None
+        self._snapshot: ModuleWatch | None = None
         self._is_outdated = is_outdated
         self._warned: set[str] = set()
         vars(module)["forward"] = self
@@ -46,7 +30,7 @@ class EngineForward:
 
     def watch(self) -> None:
         """Takes the module as it is now for the one that the engines were built from. A first call does this too."""
-        self._snapshot = _Watch(self.module)
+        self._snapshot = ModuleWatch(self.module, reads_unmarked=False)
 
     def pause(self) -> None:
         """Stops watching, so that the module can be moved to another device. Earlier changes still count."""
@@ -64,7 +48,7 @@ class EngineForward:
             self.watch()
         if self.is_outdated():
             reason = "Its weights, attributes or hooks, or variables that it uses, have changed since it was lowered."
-        elif torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors_of((args, kwargs))):
+        elif torch.is_grad_enabled() and any(tensor.requires_grad for tensor in argument_tensors(args, kwargs)):
             reason = "Its inputs require gradients, which an engine does not compute."
         else:
             refusals = []
@@ -75,7 +59,7 @@ class EngineForward:
                     refusals.append(str(error))
             reason = " ".join(dict.fromkeys(refusals))
         cause = cause_of(reason)  # A call on empty tensors leaves an engine nothing to do, so it does not warn.
-        if cause not in self._warned and not are_empty(list(tensors_of((args, kwargs)))):
+        if cause not in self._warned and not are_empty(argument_tensors(args, kwargs)):
             self._warned.add(cause)
             name = f"{self.path} ({type(self.module).__name__})"
             warn(f"No engine fits this call of {name}, so it runs in PyTorch. {reason}", FallbackWarning)
