@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import sympy
-from torch import fx
+from torch import Tensor, fx
 
 from fx2trt.core.specs import InputTensorSpec, Shape, ShapeRange, count_profiles
 from fx2trt.passes.op_classes import CONVOLUTIONS, RECURRENT, TRANSPOSED_CONVOLUTIONS
@@ -25,6 +25,10 @@ MAX_TENSOR_BYTES = 512 << 20
 _SEEDED_SIZES = 6
 # The multiply-adds that take about as long in the evaluator as one element of a result, and as one op or loop step.
 _ELEMENT, _STEP = 50, 4 * 10**6
+
+
+def shapes_of(tensors: Sequence[Tensor]) -> Shapes:
+    return tuple(tuple(tensor.shape) for tensor in tensors)
 
 
 class SizePlan:
