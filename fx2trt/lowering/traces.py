@@ -24,11 +24,12 @@ from fx2trt.lowering import number_inputs
 from fx2trt.lowering.form_specs import centered_on, made_static
 from fx2trt.lowering.forms import Call, Form, GivenCalls
 from fx2trt.lowering.number_precision import add_precision_conditions
-from fx2trt.lowering.size_coverage import Shapes, SizeSpace, fits, static_axes
+from fx2trt.lowering.size_coverage import Axis, Shapes, SizeSpace, fits, static_axes
 from fx2trt.lowering.weight_selection import named_weights
 from fx2trt.runtime.weights import is_plain
 from fx2trt.tracer.eager.example import Example, run_at
 from fx2trt.tracer.eager.leaf_modules import observe_leaves
+from fx2trt.tracer.export.early_stop import StoppedEarly, stopping_early
 from fx2trt.tracer.ir.branches import other_path
 from fx2trt.tracer.ir.guards import StaticSizeError
 from fx2trt.tracer.ir.module import AccModule
@@ -168,6 +169,8 @@ class _FormTracer:
         self._traces: list[Trace] = []
         self._failed: set[Shapes] = set()
         """Generated shapes that the model itself rejects."""
+        self._looped_over: set[Axis] = set()
+        """The sizes that the model has made static in the first trace."""
         self._lost: list[tuple[SizeSpace, list[Trace], list[Shapes], str]] = []
 
     @property
@@ -196,23 +199,32 @@ class _FormTracer:
         shapes = _shapes_of(form.tensors(call))
         specs = centered_on(form.specs, shapes) if self._traces else form.specs
         folded: set[Hashable] = set()
+        static: set[Axis] = set()
         while True:
             example = form.example(call)
             weights = named_weights(example.original, self._options.mutable_weights).values()
             example.mutable_weights = {x.untyped_storage() for x in filter(is_plain, weights)}
             example.mutable_weights -= folded
+            # A loop that has fixed a size in one trace usually does so in the next, so that export can end there.
+            stopping = stopping_early() if self._looped_over and not static else contextlib.nullcontext()
             try:
-                with call.named_in_errors():
+                with call.named_in_errors(), stopping:
                     module = trace_example(
                         example, specs, observe_leaves(example, self._options.leaf_module_list or ())
                     )
             except StaticSizeError as error:
                 if not (error.axes and self._adds_sizes):
                     raise
+                static |= {*error.axes}
+                if isinstance(error, StoppedEarly):  # A later layer may tie a mask's length to the loop's.
+                    lengths = {shapes[index][axis] for index, axis in static & self._looped_over}
+                    static |= {(index, axis) for index, axis in self._looped_over if shapes[index][axis] in lengths}
+                elif not self._traces:
+                    self._looped_over = {(index, axis) for index, axis in static if shapes[index][axis] > 1}
                 # A size that was widened only to match other forms needs no traces of its own.
-                widened = [axis for axis in error.axes if axis in static_axes(form.own_specs, form.specs)]
+                widened = [axis for axis in static if axis in static_axes(form.own_specs, form.specs)]
                 form.specs = made_static(form.specs, widened, shapes)
-                specs, cause = made_static(specs, error.axes, shapes), cause or (None if widened else error)
+                specs, cause = made_static(specs, static, shapes), cause or (None if widened else error)
             except UnsupportedError:
                 if not example.read_weights:
                     raise

@@ -37,6 +37,30 @@ def test_every_size_of_the_range_is_answered(function, count):
         lowered(randn(7, 2))
 
 
+def test_only_the_first_length_of_a_loop_is_exported_twice(monkeypatch):
+    def scan(_, x, mask):
+        try:
+            total = sum(x[index] for index in range(x.shape[0]))
+        except Exception:
+            raise AssertionError("The model must not see that its export is stopped.") from None
+        return total + (x * mask).sum()
+
+    programs, export = [], torch.export.export
+    monkeypatch.setattr(torch.export, "export", lambda *a, **k: programs.append(export(*a, **k)) or programs[-1])
+    model, calls = Net(scan), [(randn(size), randn(size)) for size in (2, 3, 4)]
+    lowered = lower_to_trt(model, calls[0], additional_inputs=calls[2:], require_full_compilation=True, device="cpu")
+    assert (len(lowered.engines), len(programs)) == (3, 4)
+    assert_agree(lowered, model, *calls)
+
+
+def test_sizes_beyond_a_loop_share_one_trace():
+    lowered, model = lower(
+        lambda x: sum(x[i] for i in range(x.shape[0])) if x.shape[0] < 4 else -x[0], (2,), ((2,), (99,))
+    )
+    assert len(lowered.engines) == 3
+    assert_agree(lowered, model, *((randn(size),) for size in (2, 3, 4, 99)))
+
+
 def test_the_example_may_be_the_exception():
     lowered, model = lower(lambda x: x.squeeze() + 1, (1, 2), ((1, 2), (6, 2)))
     assert len(lowered.engines) == 2

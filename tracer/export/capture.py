@@ -23,6 +23,7 @@ from fx2trt.tracer.decompositions.quantization import add_pt2e_rules, freeze_fak
 from fx2trt.tracer.eager.data_attribute import following_assignments, write_back
 from fx2trt.tracer.eager.example import Example, temporary_eval
 from fx2trt.tracer.eager.leaf_modules import NO_LEAVES, Leaves
+from fx2trt.tracer.export import early_stop
 from fx2trt.tracer.export.batched_nms import tracing_batched_nms
 from fx2trt.tracer.export.image_sizes import resizing_any_image
 from fx2trt.tracer.export.interception import Interceptor, OpaqueCall, opaque_call_table
@@ -37,6 +38,7 @@ from fx2trt.tracer.torch_compat.api import expression_of, shape_env_of
 from fx2trt.tracer.torch_compat.numbers import forget_new_symbols
 from fx2trt.tracer.torch_compat.patches import patched, simplify_sizes
 from fx2trt.tracer.torch_compat.size_ranges import declare_ranges
+from fx2trt.tracer.torch_compat.symbolic_results import inferring_results
 
 MODEL_PREFIX = "model."
 """The prefix that the exported program adds to the names of the model's modules and tensors."""
@@ -85,10 +87,12 @@ class _FlatModel(nn.Module):
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         _install_ranges(tensors, self.specs)
+        early_stop.watch(self.example.parameters.paths, tensors, self.specs)
         if self.example.program is not None:
             _check_program_constraints(self.example.program, tensors)
         # Where a module is registered twice, `self.model` and its parts are proxies of other types.
         with (
+            inferring_results(tensors),
             self.reading(tensors) as checks,
             Interceptor(self.example.model, self.leaf_modules).installed(),
             following_assignments(),
@@ -138,6 +142,8 @@ def capture(
     for shapes in candidates or _shapes_to_trace(example, specs):
         try:
             return keeping_sizes_symbolic(functools.partial(_export, example, specs, shapes, leaf_modules))
+        except early_stop.Stop as stop:
+            raise stop.error from None
         except UnsupportedError as error:
             first_error = first_error or error
     assert first_error is not None

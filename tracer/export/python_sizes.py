@@ -17,6 +17,7 @@ from fx2trt.core.object_graph import functions_of
 from fx2trt.errors import UnsupportedError
 from fx2trt.tracer.eager.example import Example
 from fx2trt.tracer.export.call_rewriting import Replace, rewritten_code, rewritten_lines
+from fx2trt.tracer.export.early_stop import stop_if_specialized
 from fx2trt.tracer.export.leaks import clean_caches
 from fx2trt.tracer.export.size_tensors import has_symbols
 from fx2trt.tracer.export.symbolic_functions import symbolic_version
@@ -70,10 +71,15 @@ class _Rewriter:
 
     def _noting(self, convert: Function) -> Function:
         def noted(number: Any, *args: Any, **kwargs: Any) -> Any:
-            if is_dynamic_size(number):
-                for frame, line in _model_frames(traceback.walk_stack(inspect.currentframe()))[:1]:
-                    self._note(frame, line, _unless_item)
-            return convert(number, *args, **kwargs)
+            if not is_dynamic_size(number):
+                return convert(number, *args, **kwargs)
+            frames = _model_frames(traceback.walk_stack(inspect.currentframe()))
+            for frame, line in frames[:1]:
+                self._note(frame, line, _unless_item)
+            plain = convert(number, *args, **kwargs)
+            if frames and not is_dynamic_size(number) and not self.has_work():
+                stop_if_specialized()
+            return plain
 
         return noted
 

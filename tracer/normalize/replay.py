@@ -53,6 +53,7 @@ from fx2trt.tracer.torch_compat.api import (
     shape_env_of,
     statically_known_true,
 )
+from fx2trt.tracer.torch_compat.symbolic_results import inferring_results
 
 # For each region that can simply be inlined, the position of its subgraph among the arguments.
 _REGIONS = {"wrap_with_set_grad_enabled": 1, "wrap_with_autocast": 4}
@@ -112,7 +113,7 @@ class _Replay:
 
         # In inference mode, composite ops such as linear reach the recorder undecomposed. Many ops find
         # symbolic shapes only through their Python kernels.
-        with torch.inference_mode(), enable_python_dispatcher(), self._fake_mode:
+        with torch.inference_mode(), enable_python_dispatcher(), self._fake_mode, inferring_results(given):
             recorder.add_inputs(_identifiers([*parameters.paths, *state_names]), given)
             if not self._data_dependent_sizes:  # A second export resolves those that a write equates.
                 recorder.allow_writes(given[: len(inputs)])
