@@ -14,7 +14,7 @@ READY := $(VENV)/.installed
 export PYTHONPYCACHEPREFIX := $(abspath $(VENV))/bytecode
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-quick test-slow lint format api test-gpu test-cuda test-oldest-torch libraries conformance sweep random-programs models detectors transformers accuracy perplexity checkpoints benchmark
+.PHONY: demo test test-quick test-slow lint format api test-gpu test-cuda test-oldest-torch libraries conformance sweep random-programs models detectors transformers accuracy perplexity checkpoints benchmark scaling memory
 
 demo: $(READY)  ## Lower a pretrained ResNet-50 and compare it with eager
 	$(BIN)/python examples/demo.py
@@ -84,6 +84,12 @@ checkpoints: $(READY)  ## Plan sizes and kernels for models that torchao or Mode
 
 benchmark: $(READY)  ## Lowering compared with the ONNX routes; rewrites the figures in docs/performance.md
 	$(BIN)/python -m benchmarks.lowering --jobs $(JOBS) --write
+
+scaling: $(READY)  ## Ten times the inputs, the writes to slices and the operands of cat
+	$(BIN)/python -m benchmarks.scaling
+
+memory: $(READY)  ## Peak host memory for a decoder of 1B parameters; needs 12 GB
+	$(BIN)/python -m benchmarks.memory
 
 $(READY): pyproject.toml setup.py $(CONSTRAINTS)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

@@ -114,6 +114,7 @@ def _measure(lower: Callable[[], Any]) -> Figures:
         "worker_peak_bytes": built.worker_peak_bytes,
         "conversions": len(conversions),
         "builds": built.count,
+        "plan_bytes": built.plan_bytes,
         "kernels": len(built.kernels),
         "activation_bytes": built.activation_bytes,
         "fused_attentions": built.fused_attentions,

@@ -60,7 +60,11 @@ class SizePlan:
             low, opt, high = (self._constraints.sizes_of([bounds[i] for bounds in ranges]) for i in range(3))
             # If the sizes are too large together, each is tried alone.
             share = 2 * len(self._profiles)
-            goals = [high] if self._fits(high, share) else [{**low, symbol: high[symbol]} for symbol in high]
+            if self._fits(high, share):
+                goals = [high]
+            else:
+                alone = high if self._fits(low, share * len(high)) else ()
+                goals = [{**low, symbol: high[symbol]} for symbol in alone]
             for goal in goals:
                 if sizes := self._halved_to_fit(goal, low, opt, ranges, share * len(goals)):
                     yield from self._spend(sizes)
@@ -90,20 +94,21 @@ class SizePlan:
 
     def _fits(self, sizes: Sizes, share: int) -> bool:
         """Whether a call at `sizes` fits in memory, and takes at most the budget divided by `share`."""
-        is_small = all(self._value(size, sizes) <= MAX_TENSOR_BYTES for size in self._tensor_bytes)
-        return is_small and (self._budget is None or self._value(self._work, sizes) * share <= self._budget)
+        shapes = self._constraints.shapes_at(sizes)
+        is_small = all(self._value(size, shapes) <= MAX_TENSOR_BYTES for size in self._tensor_bytes)
+        return is_small and (self._budget is None or self._value(self._work, shapes) * share <= self._budget)
 
     def _spend(self, sizes: Sizes) -> Iterator[Shapes]:
         shapes = tuple(self._constraints.shapes_at(sizes))
         if shapes not in self._tried and self._fits(sizes, 1):
-            spent = self._spent + self._value(self._work, sizes)
+            spent = self._spent + self._value(self._work, shapes)
             if self._budget is None or spent <= self._budget:
                 self._spent = spent
                 self._tried.add(shapes)
                 yield shapes
 
-    def _value(self, expression: sympy.Basic, sizes: Sizes) -> int:
-        return int(self._constraints.value_at(expression, self._constraints.shapes_at(sizes)))
+    def _value(self, expression: sympy.Basic, shapes: Sequence[Shape]) -> int:
+        return int(self._constraints.value_at(expression, shapes))
 
     @functools.cached_property
     def _nodes(self) -> list[fx.Node]:

@@ -78,6 +78,16 @@ def allocate(size: int) -> mmap.mmap:
     return memory
 
 
+def allocate_in_file(size: int) -> mmap.mmap | None:
+    """Returns memory that the system can move to an unnamed temporary file, or None if there is no room for one."""
+    import tempfile  # Few builds need it, and it would slow the start of all.
+
+    with contextlib.suppress(OSError), tempfile.TemporaryFile() as file:
+        os.posix_fallocate(file.fileno(), 0, size)  # Otherwise a full disk would be a SIGBUS later.
+        return mmap.mmap(file.fileno(), size)
+    return None
+
+
 def replay(trt: Any, builder: Any, calls: list[Call], addresses: list[int]) -> list[Any]:
     """Makes the recorded `calls`, and returns `builder` followed by the objects that they return."""
     objects = [builder]
@@ -156,6 +166,7 @@ class _Server:
         self._lock = threading.RLock()
         self.prompt_severity = self.kept_severity = -1
         self._reported_seconds = 0.0
+        self._file: mmap.mmap | None = None
         server = self
 
         class Logger(trt.ILogger):  # type: ignore[misc]
@@ -193,12 +204,15 @@ class _Server:
             while True:
                 time.sleep(POLL_SECONDS)
                 self._flush()
+                with self._lock:
+                    if self._file is not None and not self._file.closed:
+                        self._file.madvise(mmap.MADV_DONTNEED)  # The pages stay in the file, and in the page cache.
 
     def serve(self) -> None:
         request = self._channel.receive()
         with contextlib.suppress(OSError), open("/proc/self/clear_refs", "w") as file:
             file.write("5")  # Resets the peak memory.
-        memory, addresses = self._receive_weights(request["weight_sizes"])
+        memory, addresses = self._receive_weights(request["weight_sizes"], request["uses_file"])
         self.post(("received",), at_once=True)
         try:
             objects = replay(self._trt, self._trt.Builder(self._logger), request["calls"], addresses)
@@ -217,17 +231,18 @@ class _Server:
         self.kept_severity = -1
         cache = config.get_timing_cache() if request["has_timings"] and plan is not None else None
         timings = None if cache is None else bytes(cache.serialize())
-        memory.close()  # Before the caller allocates the plan.
         with self._lock:
+            memory.close()  # Before the caller allocates the plan.
             self.post(("finished", None if plan is None else plan.nbytes, timings), at_once=True)
             if plan is not None:
                 self._channel.write(plan)
             reported, self._reported_seconds = self._reported_seconds, time.process_time()
             self._channel.send((finished - started, self._reported_seconds - reported, peak_memory()))
 
-    def _receive_weights(self, sizes: list[int]) -> tuple[mmap.mmap, list[int]]:
+    def _receive_weights(self, sizes: list[int], uses_file: bool) -> tuple[mmap.mmap, list[int]]:
         *offsets, total = itertools.accumulate((size + -size % 64 for size in sizes), initial=0)
-        memory = allocate(total)
+        self._file = allocate_in_file(total) if uses_file else None
+        memory = allocate(total) if self._file is None else self._file
         for offset, size in zip(offsets, sizes, strict=True):
             self._channel.read_into(memoryview(memory)[offset : offset + size])
         start = ctypes.addressof(ctypes.c_char.from_buffer(memory))

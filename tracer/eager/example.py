@@ -4,7 +4,7 @@ import contextlib
 import copy
 import inspect
 import operator
-from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -26,6 +26,7 @@ from fx2trt.tracer.eager.model_copy import cloned, private_copy
 from fx2trt.tracer.eager.models import Model as Model
 from fx2trt.tracer.eager.models import as_module
 from fx2trt.tracer.eager.reference import OwnRandomNumbers, gpus_of, reference_kernels
+from fx2trt.tracer.eager.shared_weights import SharedWrite, is_worth_sharing, refusing_writes
 from fx2trt.tracer.eager.state_carrier import StateCarrier
 from fx2trt.tracer.ir import origin
 from fx2trt.tracer.torch_compat.api import FakeTensor
@@ -179,11 +180,19 @@ class Example:
 
         On a GPU it computes without TF32, and an invalid index raises EagerError instead of a device-side assert.
         With `as_given`, the model sees the strides of `tensors` and the memory that they share.
+        With `copy_parameters`, it may write to its parameters too. Large ones are copied only if it tries to.
         """
-        copies = copies_as_given(tensors) if as_given else [tensor.detach().clone() for tensor in tensors]
-        with temporary_eval(self.model):
-            _copy_state(self.model, copy_parameters)
-            return self.run_in_place(copies)
+
+        def attempt(copy_parameter: Callable[[torch.Tensor], torch.Tensor] | None) -> EagerRun:
+            copies = copies_as_given(tensors) if as_given else [tensor.detach().clone() for tensor in tensors]
+            with temporary_eval(self.model):
+                _copy_state(self.model, copy_parameter)
+                return self.run_in_place(copies)
+
+        if copy_parameters and is_worth_sharing(self.model):
+            with contextlib.suppress(SharedWrite), refusing_writes(self.model):
+                return attempt(torch.Tensor.detach)  # A new tensor, since the model may assign to its `data`.
+        return attempt(cloned if copy_parameters else None)
 
     def run_in_place(self, copies: Sequence[torch.Tensor]) -> EagerRun:
         """Calls the model as it is, which may change both it and `copies`."""
@@ -289,7 +298,7 @@ def _is_unchanged(holder: Any, content: Any) -> bool:
     return not isinstance(holder, dict) or all(map(operator.is_, holder.values(), content.values()))
 
 
-def _copy_state(model: nn.Module, copy_parameters: bool) -> None:
+def _copy_state(model: nn.Module, copy_parameter: Callable[[torch.Tensor], torch.Tensor] | None) -> None:
     """Replaces the tensors that `model` might mutate with copies. An enclosing `temporary_eval` undoes this."""
     copies: dict[torch.Tensor, torch.Tensor] = {}
     for module in model.modules():
@@ -297,9 +306,10 @@ def _copy_state(model: nn.Module, copy_parameters: bool) -> None:
         holders: list[Any] = [vars(module), *(part for part in vars(module).values() if isinstance(part, dict | list))]
         for holder in holders:
             for key, value in list(holder.items() if isinstance(holder, dict) else enumerate(holder)):
-                if isinstance(value, torch.Tensor) and (copy_parameters or not isinstance(value, nn.Parameter)):
+                copy_of = copy_parameter if isinstance(value, nn.Parameter) else cloned
+                if isinstance(value, torch.Tensor) and copy_of:
                     if value not in copies:
-                        copies[value] = cloned(value)
+                        copies[value] = copy_of(value)
                     holder[key] = copies[value]
 
 

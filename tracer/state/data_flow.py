@@ -10,9 +10,10 @@ from torch.overrides import TorchFunctionMode
 
 from fx2trt.tracer.eager.matmul_reuse import MATMULS
 from fx2trt.tracer.eager.reference import is_dense
+from fx2trt.tracer.eager.shared_weights import SharedWrite, written_by
 from fx2trt.tracer.ir.graph_utils import leaves, tensors_in
 from fx2trt.tracer.registry import aten
-from fx2trt.tracer.torch_compat.api import OpOverload, schema_of
+from fx2trt.tracer.torch_compat.api import OpOverload
 from fx2trt.tracer.torch_compat.eager_mode import EagerMode, is_in_subgraph
 
 INPUT = "input"
@@ -33,10 +34,6 @@ class Formula(NamedTuple):
 
 
 ZEROS = Formula(hash("zeros"))
-
-
-class SharedWrite(BaseException):
-    """The model is about to write to memory that it shares with the caller's model."""
 
 
 class NeedsValues(BaseException):
@@ -93,7 +90,7 @@ class DataFlow(EagerMode):
         formulas = [self.formula_of(tensor) for tensor in tensors]
         sources = frozenset[Any]().union(*(formula.sources for formula in formulas))
         follows_matmul = op in MATMULS or any(formula.follows_matmul for formula in formulas)
-        written = [x for x in _written_by(op, args, kwargs) if is_dense(x)]
+        written = written_by(op, args, kwargs)
         if any(x.untyped_storage() in self.shared for x in written):
             raise SharedWrite
         if torch.Tag.data_dependent_output in op.tags:
@@ -137,11 +134,3 @@ def _layout(tensor: Tensor) -> Any:
         return None
     strides = [stride for stride, size in zip(tensor.stride(), tensor.shape, strict=True) if size > 1]
     return tensor.dtype, tensor.shape, tensor.storage_offset(), tensor.is_conj(), tensor.is_neg(), *strides
-
-
-def _written_by(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
-    schema = schema_of(op)
-    if not schema.is_mutable or torch.Tag.inplace_view in op.tags:
-        return []
-    given = {**dict(zip((argument.name for argument in schema.arguments), args, strict=False)), **kwargs}
-    return tensors_in([given.get(argument.name) for argument in schema.arguments if argument.is_write])

@@ -18,7 +18,8 @@ from fx2trt.tracer.eager.example import Example, eager_reference
 from fx2trt.tracer.eager.matmul_reuse import is_large, skip_repeated_matmuls
 from fx2trt.tracer.eager.model_copy import independent_copy
 from fx2trt.tracer.eager.property_reads import Observation, PropertyReads
-from fx2trt.tracer.state.data_flow import INPUT, DataFlow, Formula, MemoryReads, NeedsValues, SharedWrite
+from fx2trt.tracer.eager.shared_weights import SharedWrite
+from fx2trt.tracer.state.data_flow import INPUT, DataFlow, Formula, MemoryReads, NeedsValues
 
 _NOT_THE_MODEL = {"torch", "fx2trt", *sys.stdlib_module_names}
 

@@ -4,9 +4,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fx2trt.reference.dtypes import widen
 from fx2trt.reference.errors import Refusal
 from fx2trt.reference.graph import Layer, Shape
 from fx2trt.reference.layers.registry import broadcast, kernel, matmul_operand
+
+_WIDENED_ELEMENTS = 1 << 22
+"""How much of a 16-bit matrix is in float32 at once. The last layer of a language model can be a fifth of it."""
 
 
 def _as_matrix(x: Tensor, operation: str, vector_axis: int) -> Tensor:
@@ -30,14 +34,18 @@ def _matmul_shape(layer: Layer, a: Tensor, b: Tensor) -> Shape:
     )
 
 
-@kernel("MATRIX_MULTIPLY", shape=_matmul_shape)
+@kernel("MATRIX_MULTIPLY", shape=_matmul_shape, no_arithmetic=True)  # It widens the operands itself.
 def matrix_multiply(layer: Layer, a: Tensor, b: Tensor) -> Tensor:
     shape = _matmul_shape(layer, a, b)
     a, b = _matrices(layer, matmul_operand(layer, a), matmul_operand(layer, b))
     if b.shape[:-2].numel() == 1:
         # PyTorch would otherwise copy the weights once per batch element.
         b = b.reshape(b.shape[-2:])
-    return (a @ b).reshape(shape)
+    a = widen(a)
+    if b.itemsize < a.itemsize and b.ndim == 2 and b.numel() > _WIDENED_ELEMENTS:
+        blocks = b.split(max(_WIDENED_ELEMENTS // len(b), 1), 1)
+        return torch.cat([a @ widen(block) for block in blocks], -1).reshape(shape)
+    return (a @ widen(b)).reshape(shape)
 
 
 def _einsum_shape(layer: Layer, *operands: Tensor) -> Shape:
