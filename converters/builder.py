@@ -11,6 +11,7 @@ import torch
 
 from fx2trt import backend
 from fx2trt.backend import TORCH_DTYPES, TRT_DTYPES, Feature, trt
+from fx2trt.converters.helpers.fused_operands import MOST_FUSED_OPERANDS, FusedOperands
 from fx2trt.converters.helpers.promotion import dtype_of, float_type, is_number, result_type
 from fx2trt.converters.helpers.reduction_chains import LONGEST_CHAIN, ReductionChains, is_unrolled
 from fx2trt.converters.value import Op, Operand, Size, Value
@@ -19,6 +20,7 @@ from fx2trt.errors import BuildError
 _COMPARISONS = (Op.EQUAL, Op.LESS, Op.GREATER)
 _LOGIC = (Op.AND, Op.OR, Op.XOR)
 _HALF_DTYPES = (torch.float16, torch.bfloat16)
+_SCATTERED_DTYPES = (torch.float32, *_HALF_DTYPES, torch.int32, torch.int64, torch.bool)
 _IDENTITIES = {Op.SUM: 0, Op.SUB: 0, Op.PROD: 1, Op.FLOOR_DIV: 1}
 
 
@@ -45,6 +47,7 @@ class Builder:
         self._beside_control_flow = False
         self._size_casts = 0
         self._chains = ReductionChains()
+        self._operands = FusedOperands()
         # TensorRT does not copy weights, so their memory must outlive the build.
         self._buffers: list[torch.Tensor] = []
         self._numbers: dict[tuple[str, torch.dtype, int], Value] = {}
@@ -100,6 +103,7 @@ class Builder:
         """Returns output `index` of `layer` as a Value. Set all of the layer's attributes and inputs first."""
         tensor = self.layer(layer).get_output(index)
         self._chains.follow(layer, tensor)
+        self._operands.follow(layer, tensor)
         return self.wrap(tensor)
 
     def weights(self, data: torch.Tensor) -> Any:
@@ -327,11 +331,35 @@ class Builder:
         return self.slice(x, [0] * x.ndim, shape, [self.where(own > 1, 1, 0) for own in x.shape])
 
     def concat(self, parts: Sequence[Value], axis: int) -> Value:
+        """Concatenates `parts`. Many computed ones are joined in groups, since one kernel would stall the builder."""
         if len(parts) == 1:
             return parts[0]
-        layer = self.layer(self.network.add_concatenation([part.trt for part in self.aligned(*parts)]))
+        finished, group, count = [], [], 0
+        for part in self.aligned(*parts):
+            added = self._operands.count(part.trt)
+            if group and added and count + added > MOST_FUSED_OPERANDS:
+                finished.append(self.materialize(self._concat(group, axis)))
+                group, count = [], 0
+            group.append(part)
+            count += added
+        return self._concat([*finished, *group], axis)
+
+    def _concat(self, parts: Sequence[Value], axis: int) -> Value:
+        if len(parts) == 1:
+            return parts[0]
+        layer = self.layer(self.network.add_concatenation([part.trt for part in parts]))
         layer.axis = axis % parts[0].ndim
         return self.output(layer)
+
+    def materialize(self, x: Value) -> Value:
+        """Returns `x` through a Scatter layer, so that the builder does not fuse the layers before and after it."""
+        may_be_shape = x.dtype in (torch.int32, torch.int64, torch.bool) and x.ndim == 1 and 0 <= x.dims[0] <= 64
+        if x.dtype not in _SCATTERED_DTYPES or x.ndim == trt.Dims.MAX_DIMS or may_be_shape or 0 in x.dims:
+            return x
+        row = self.unsqueeze(x, 0)
+        sources = self.full(row.shape, 0, x.dtype), self.tensor(0, torch.int32, rank=2), row
+        layer = self.network.add_scatter(*(source.trt for source in sources), trt.ScatterMode.ND)
+        return self.squeeze(self.output(layer), 0)
 
     def take(self, x: Value, axis: int, indices: Size) -> Value:
         """Gathers along `axis` at non-negative `indices`, like `numpy.take`: the axes of `indices` replace `axis`."""

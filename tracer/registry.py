@@ -59,6 +59,8 @@ acc_op_listener: ContextVar[Callable[[Function, dict[str, Any]], Any] | None] = 
 """A callback that, while set, receives each acc_op call in place of the op's body."""
 converts_torchvision: ContextVar[bool] = ContextVar("converts_torchvision", default=True)
 """False while a trace leaves torchvision's ops as they are, to repeat what earlier releases made of a model."""
+repeats_release: ContextVar[bool] = ContextVar("repeats_release", default=False)
+"""True while rules and passes skip newer rewrites, to repeat how earlier releases split a model."""
 constant_test: ContextVar[Callable[[torch.Tensor], bool]] = ContextVar("constant_test")
 
 

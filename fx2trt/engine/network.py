@@ -14,6 +14,7 @@ from fx2trt.converters import Builder, invoke, support
 from fx2trt.converters.support import MOST_REFUSALS_SHOWN, refusals, refuse
 from fx2trt.core.default_device import cpu_by_default
 from fx2trt.core.specs import InputTensorSpec, complex_as_real_spec
+from fx2trt.engine.long_chains import nodes_to_materialize
 from fx2trt.engine.recording import Recording
 from fx2trt.errors import BuildError, UnsupportedError
 from fx2trt.tracer import acc_ops
@@ -74,7 +75,7 @@ class Network:
 
     def _add_graph(self, module: fx.GraphModule, specs: Sequence[InputTensorSpec]) -> None:
         values: dict[fx.Node, Any] = {}
-        remaining_specs = iter(specs)
+        remaining_specs, materialized = iter(specs), nodes_to_materialize(module.graph)
         for node in module.graph.nodes:
             first_layer = self.definition.num_layers
             with LogCapture(echo=self.echo) as log, cpu_by_default():
@@ -83,6 +84,8 @@ class Network:
                         values[node] = self._add_input(node, next(remaining_specs))
                     else:
                         values[node] = self._add(node, values)
+                    if node in materialized:
+                        values[node] = self.net.materialize(values[node])
                     self._label(node, first_layer)
                 except UnsupportedError as error:
                     raise UnsupportedError(

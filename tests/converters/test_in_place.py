@@ -65,8 +65,8 @@ def into_the_input(x):
 WRITES = {
     chained: acc_ops.mul,
     into_slices: acc_ops.slice_scatter,
-    into_a_row: acc_ops.where,
-    through_a_reshape: acc_ops.where,
+    into_a_row: acc_ops.unsqueeze,  # For slice_scatter on a static axis, and for where on a dynamic one.
+    through_a_reshape: acc_ops.slice_scatter,
     through_pieces: acc_ops.slice_scatter,
     into_the_diagonal: acc_ops.where,
     by_index: acc_ops.index_put,

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fx2trt.tracer import acc_ops
-from fx2trt.tracer.registry import NoRule, aten, decomposes, prims
+from fx2trt.tracer.registry import NoRule, aten, decomposes, prims, repeats_release
 
 
 @decomposes(prims.broadcast_in_dim)
@@ -70,6 +70,9 @@ def unbind(input: Tensor, dim: int) -> list[Tensor]:
 @decomposes(aten.select_scatter)
 def select_scatter(input: Tensor, src: Tensor, dim: int, index: int) -> Tensor:
     size = input.shape[dim]
+    if isinstance(size, int) and isinstance(index, int) and not repeats_release.get():
+        start, row = index % size, src.to(input.dtype).unsqueeze(dim)
+        return acc_ops.slice_scatter(input=input, src=row, dim=dim, start=start, stop=start + 1, step=1)
     positions = torch.arange(size, device=input.device).reshape(size, *[1] * (input.ndim - 1 - dim % input.ndim))
     is_replaced = (positions == index) | (positions == index + size)
     return torch.where(is_replaced, src.to(input.dtype).unsqueeze(dim), input)
