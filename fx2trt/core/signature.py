@@ -172,6 +172,11 @@ class Signature:
     def _output_count(self) -> int:
         return len(self.output_paths)
 
+    @functools.cached_property
+    def _has_shared_results(self) -> bool:
+        """Whether a result is an argument, or repeats the same new value as another result."""
+        return bool(self.returned_inputs) or len({source for _, source in self.repeats}) < len(self.repeats)
+
     def without_checks(self, outputs: Sequence[T]) -> list[T]:
         """Given one item for each flat output, leaves out that of the `value_checks`."""
         return [x for index, x in enumerate(outputs) if not (self.value_checks and index == self.checks_position)]
@@ -325,7 +330,7 @@ class Signature:
             )
         result = graph(*self.graph_inputs(inputs))
         outputs = [result] if isinstance(result, torch.Tensor) else list(result)
-        self.insert_repeats(outputs)
+        self._insert_repeats(outputs)
         for index, dtype in self.cast_outputs:
             outputs[index] = outputs[index].to(dtype)
         for index in self.complex_outputs:
@@ -337,7 +342,7 @@ class Signature:
             outputs[self.checks_position] = outputs[self.checks_position].cpu()
         return outputs
 
-    def insert_repeats(self, outputs: list[torch.Tensor]) -> None:
+    def _insert_repeats(self, outputs: list[torch.Tensor]) -> None:
         """Adds the results that an engine leaves out of its `outputs`."""
         for position, source in self.repeats:  # The new values come last, so they are counted from the end.
             outputs.insert(position, outputs[source - self._output_count])
@@ -347,6 +352,7 @@ class Signature:
     ) -> Any:
         """Updates the inputs and the argument `objects` that the model mutates, and returns its structured result."""
         if self.writes:
+            self.refuse_shared_memory(inputs)
             outputs = self._write(inputs, outputs)
         if not objects:
             return _rebuild(self.result, outputs)
@@ -361,9 +367,18 @@ class Signature:
                 value[key] = value.pop(key)
         return result
 
+    def finish_writes(self, inputs: Sequence[torch.Tensor], outputs: list[torch.Tensor]) -> Any:
+        """A faster `finish` for a call that `only_writes`. It takes an engine's outputs, which share no memory."""
+        self.refuse_shared_memory(inputs)
+        self._insert_repeats(outputs)
+        if self._has_shared_results:
+            return self.pack(self._write(inputs, outputs))
+        for index in self.writes[::-1]:
+            _copy_without_grad(inputs[index], outputs.pop())
+        return self.pack(outputs)
+
     def _write(self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """Gives the mutated `inputs` their new values, and returns the other outputs."""
-        self.refuse_shared_memory(inputs)
         count, returned = len(outputs) - len(self.writes), dict(self.returned_inputs)
         taken = {inputs[index].untyped_storage() for index in self.writes}
         # An output can be an input, which the writes would change, or another output. Those are cloned first.

@@ -303,16 +303,13 @@ class LoweredModule(nn.Module):
         if is_simple and type(core) is TRTModule and not has_hooks(core):
             given = args if len(args) == parameters.bare_count and not kwargs else parameters.flatten(args, kwargs)
             if not is_direct:
-                given = [*given, *(self.state if state is None else state)]
+                given = [*given, *(self._buffers.values() if state is None else state)]
             try:
                 outputs = core.session.run(given)
             except InputError:
                 pass  # The slow path moves tensors to the engine's device, and uses the model's names in errors.
             else:
-                if is_direct:
-                    return signature.pack(outputs)
-                signature.insert_repeats(outputs)
-                return signature.finish(given, outputs)
+                return signature.pack(outputs) if is_direct else signature.finish_writes(given, outputs)
         inputs, objects = parameters.flatten(args, kwargs), signature.check_call(args, kwargs)
         inputs += self.state if state is None else state
         if signature.in_place:

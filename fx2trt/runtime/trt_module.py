@@ -120,9 +120,9 @@ class TRTModule(nn.Module):
     @property
     def session(self) -> Session:
         """The pool of execution contexts that runs the engine. Raises InputError if the module has no engine."""
-        if self._session is None:
+        if (session := self._session) is None:
             raise InputError("This TRTModule has no engine. Give it one, or call load_state_dict.")
-        return self._session
+        return session
 
     def forward(self, *inputs: torch.Tensor, in_place: bool = False) -> torch.Tensor | tuple[torch.Tensor, ...]:
         """Runs the engine on `inputs`, ordered as `input_names`. Returns a tensor, or a tuple for several outputs.

@@ -27,6 +27,16 @@ class Stateful(nn.Module):
         return self.total, self.total.relu()
 
 
+class Summing(Stateful):
+    def forward(self, x, by):
+        return self.total.add_(x) * by
+
+
+class Twice(Stateful):
+    def forward(self, x, by):
+        return self.total.add_(x * by).clone(), self.total.clone()
+
+
 class Writing(nn.Module):
     def forward(self, x, by):
         return x.mul_(by), by.sin()
@@ -38,7 +48,7 @@ def square():
 
 @pytest.fixture(scope="module")
 def originals():
-    kinds = Stateless, Stateful, Writing
+    kinds = Stateless, Stateful, Summing, Twice, Writing
     return {kind: lower_to_trt(kind().eval(), [square(), square()], device="cpu") for kind in kinds}
 
 
@@ -50,7 +60,7 @@ def warmed_up(originals, kind):
     return lowered, model
 
 
-@pytest.fixture(params=[Stateless, Stateful])
+@pytest.fixture(params=[Stateless, Stateful, Summing])
 def warm(request, originals):
     return warmed_up(originals, request.param)
 
@@ -140,6 +150,14 @@ def test_a_result_is_not_the_state_and_the_state_is_no_argument(originals):
     with pytest.raises(InputError, match="writes to total_state, which shares memory with by"):
         lowered(x, lowered.state[0])
     assert_agree(lowered, model, x, by)
+
+
+def test_two_results_with_the_value_of_the_state_are_separate_tensors(originals):
+    lowered, _ = warmed_up(originals, Twice)
+    first, second = lowered(square(), square())
+    first.zero_()
+    assert len(lowered.signature.repeats) == 2
+    assert_close(second, lowered.state[0])
 
 
 def test_a_written_argument_is_updated_and_returned_itself(originals):
