@@ -31,6 +31,16 @@ def shapes_of(tensors: Sequence[Tensor]) -> Shapes:
     return tuple(tuple(tensor.shape) for tensor in tensors)
 
 
+def separates_equal_sizes(example: Shapes, shapes: Shapes) -> bool:
+    """Whether two inputs that have the same size along an axis in `example` differ there in `shapes`."""
+    sizes: dict[tuple[int, int], int] = {}
+    return any(
+        sizes.setdefault((axis, before), after) != after
+        for pair in zip(example, shapes, strict=True)
+        for axis, (before, after) in enumerate(zip(*pair, strict=True))
+    )
+
+
 class SizePlan:
     """The shapes to verify in each optimization profile of `specs`. Without a `budget`, only memory limits them."""
 

@@ -12,7 +12,7 @@ from fx2trt.accuracy.consecutive import ContinuingModel
 from fx2trt.accuracy.divergence import Divergence
 from fx2trt.accuracy.notes import Notes
 from fx2trt.accuracy.self_check import record_self_check
-from fx2trt.accuracy.sizes import EVALUATOR_BUDGET, Shapes, SizePlan, shapes_of
+from fx2trt.accuracy.sizes import EVALUATOR_BUDGET, Shapes, SizePlan, separates_equal_sizes, shapes_of
 from fx2trt.accuracy.varied_inputs import filled, resized_to, scaled
 from fx2trt.accuracy.verifier import Verifier
 from fx2trt.errors import AccuracyError, EagerError, ExecutionError, Fx2TrtError, InputError, PathError
@@ -24,10 +24,13 @@ from fx2trt.passes.eager import FlatInputs
 from fx2trt.runtime import LoweredModule
 from fx2trt.runtime.program import Program
 from fx2trt.runtime.self_check import SelfCheck
-from fx2trt.tracer.eager.example import EagerRun
+from fx2trt.tracer import acc_ops
+from fx2trt.tracer.eager.example import EagerRun, eager_reference
+from fx2trt.tracer.eager.input_copies import copies_as_given
 from fx2trt.tracer.ir.branches import other_path
 
 _CANNOT_RUN = (torch.OutOfMemoryError, EagerError, InputError, ExecutionError)  # An error is not a wrong answer.
+_INDEXING = (acc_ops.index, acc_ops.index_select)
 
 
 class Verification:
@@ -137,6 +140,8 @@ class Verification:
             attempted.append(shapes)
             try:
                 tensors, run = self._run_eagerly_at(example, shapes)
+                if separates_equal_sizes(shapes_of(example), shapes):
+                    self._require_valid_indices(tensors)
                 if self._comparison.verify(
                     lowered, tensors, run, is_generated=True, is_smallest=shapes in plan.smallest
                 ):
@@ -169,6 +174,21 @@ class Verification:
         if reason := other_path(self._prepared.traced, tensors):
             raise PathError(reason)
         return run
+
+    def _require_valid_indices(self, tensors: FlatInputs) -> None:
+        """Raises PathError if the trace indexes out of range where the model does not.
+
+        transformers skips a mask of all ones in eager, even one with too few rows, but its trace reads every mask.
+        """
+        traced = self._prepared.traced
+        if not any(node.target in _INDEXING for node in traced.graph.nodes):
+            return
+        inputs = copies_as_given([*tensors, *traced.state])
+        try:
+            with eager_reference(inputs, traced):
+                traced.signature.call(traced.forward, inputs)
+        except IndexError as error:
+            raise PathError(str(error)) from None
 
     def self_check(self, lowered: LoweredModule) -> SelfCheck | str:
         """The check that an archive of the verified model stores, or the reason why there is none."""

@@ -128,6 +128,16 @@ class TestSizes:
         lowered = lower(lambda x, rows: x[rows], x, rows, additional_inputs=[(x[:3], rows % 3)])
         assert "other size(s)" in lowered.summary() and "Left out" not in lowered.summary()
 
+    def test_a_short_mask_that_only_the_trace_reads_does_not_reach_the_engine(self, calls, caplog):
+        def model(x, mask):
+            if not torch.compiler.is_exporting() and mask.all():  # As transformers does.
+                return x * 2
+            return x * 2 * mask[torch.arange(x.shape[0])]
+
+        lowered = lower(model, torch.randn(2, 3), torch.ones(2, 1, dtype=torch.bool), max_batch_size=64)
+        assert "take another path" in lowered.summary() and "out of range" not in caplog.text
+        assert all(len(x) <= len(mask) for x, mask in calls) and any(len(x) < len(mask) for x, mask in calls)
+
     @pytest.mark.parametrize("include_last_offset", [False, True])
     def test_offsets_that_other_sizes_make_invalid_are_no_fault(self, include_last_offset):
         bag = nn.EmbeddingBag(10, 3, mode="sum", include_last_offset=include_last_offset)
