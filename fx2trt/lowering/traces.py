@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fx2trt.accuracy.sizes import SizePlan
+from fx2trt.core.digests import is_plain
 from fx2trt.core.options import GraphOptions
 from fx2trt.core.specs import InputTensorSpec, count_profiles
 from fx2trt.errors import (
@@ -26,7 +27,6 @@ from fx2trt.lowering.forms import Call, Form, GivenCalls
 from fx2trt.lowering.number_precision import add_precision_conditions
 from fx2trt.lowering.size_coverage import Axis, Shapes, SizeSpace, fits, static_axes
 from fx2trt.lowering.weight_selection import named_weights
-from fx2trt.runtime.weights import is_plain
 from fx2trt.tracer.eager.example import Example, run_at
 from fx2trt.tracer.eager.leaf_modules import observe_leaves
 from fx2trt.tracer.export.early_stop import StoppedEarly, stopping_early

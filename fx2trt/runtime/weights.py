@@ -9,8 +9,7 @@ import torch
 from torch import nn
 
 from fx2trt.core.autocast import without_autocast
-from fx2trt.core.digests import digest
-from fx2trt.core.digests import is_plain as is_plain
+from fx2trt.core.digests import digest, is_plain
 from fx2trt.core.torch_compat import buffers_of
 from fx2trt.errors import InputError, NoEffectWarning, warn
 from fx2trt.runtime.program import BUILTINS, Program, Ref, Step, mapped, names_in, op_named
