@@ -8,6 +8,8 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from fx2trt import InputTensorSpec, UnsupportedError
+from fx2trt.accuracy.consecutive import ContinuingModel
+from fx2trt.accuracy.verifier import Verifier
 from fx2trt.tracer.eager import matmul_reuse
 from fx2trt.tracer.eager.example import Example
 from fx2trt.tracer.eager.matmul_reuse import reuse_matmuls, skip_repeated_matmuls
@@ -46,6 +48,29 @@ def test_cached_matmuls_keep_their_values():
         actual = [model(x), model(x), model(y)]
     assert all(map(torch.equal, actual, expected))
     assert counter.get_total_flops() == 8 * MATMUL_FLOPS
+
+
+def test_a_consecutive_call_computes_only_the_matmuls_whose_operands_have_changed():
+    scales, x = iter([1] * 8 + [1, 1, 1, 2]), torch.randn(1, WIDTH)
+    example = Example(Stack(lambda x: x * next(scales)), [x])
+    model, verifier = ContinuingModel(example, copy_parameters=False), Verifier(example, None, 0.0)
+    counts, results = [], []
+    for _ in range(3):
+        with FlopCounterMode(display=False) as counter:
+            results += model.call([x], verifier).outputs
+        counts.append(counter.get_total_flops() // MATMUL_FLOPS)
+    assert counts == [4, 0, 1]
+    assert [torch.equal(results[0], result) for result in results] == [True, True, False]
+
+
+@torch.no_grad()
+def test_a_write_to_a_weight_empties_the_cache():
+    model, x = Stack(), torch.randn(1, WIDTH)
+    with reuse_matmuls(model):
+        model(x)
+        model.layers[0].weight.data[:9] += 1
+        actual = model(x)
+    assert torch.equal(actual, model(x))
 
 
 def test_a_last_layer_that_eager_rejects_is_refused():

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from torch.fx.node import map_aggregate
 
 from fx2trt.tracer.eager.reference import is_dense
+from fx2trt.tracer.eager.shared_weights import written_by
 from fx2trt.tracer.ir.graph_utils import leaves, tensors_in
 from fx2trt.tracer.registry import aten
 from fx2trt.tracer.torch_compat.api import OpOverload
@@ -41,7 +43,12 @@ def skip_repeated_matmuls(
 
 def reuse_matmuls(model: nn.Module) -> contextlib.AbstractContextManager[Any]:
     """Caches matmul results across runs of `model` and of its graph on the same inputs. Values are unaffected."""
-    return _MatmulCacheMode(model).active() if is_large(model) else contextlib.nullcontext()
+    return matmul_cache(model)()
+
+
+def matmul_cache(model: nn.Module) -> Callable[[], contextlib.AbstractContextManager[Any]]:
+    """Like `reuse_matmuls`, for runs in separate blocks: each context that it makes has the same cache."""
+    return _MatmulCacheMode(model).active if is_large(model) else contextlib.nullcontext
 
 
 def is_large(model: nn.Module) -> bool:
@@ -99,6 +106,8 @@ class _MatmulCacheMode(EagerMode):
         self._bytes_left = _MAX_CACHE_BYTES
 
     def call(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+        if any(x.untyped_storage().data_ptr() in self._weights for x in written_by(op, args, kwargs)):
+            self._seen.clear()
         key = _call_key(op, (args, kwargs))
         tensors = tensors_in((args, kwargs)) if key else []
         addresses = tuple(x.data_ptr() if x.untyped_storage().data_ptr() in self._weights else None for x in tensors)
