@@ -1,11 +1,11 @@
 """Proves that two calls of a large model give the same results, without computing their matmuls."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from torch import Tensor
 
-from fx2trt.tracer.eager.attributes import values_in
+from fx2trt.tracer.eager.attributes import Path, values_in
 from fx2trt.tracer.eager.example import Example
 from fx2trt.tracer.eager.matmul_reuse import is_large, skip_repeated_matmuls
 from fx2trt.tracer.eager.reference import is_dense
@@ -17,9 +17,11 @@ from fx2trt.tracer.state.data_flow import INPUT, DataFlow, Formula, MemoryReads
 class DryRuns:
     """Tensors are equal if the same ops compute them from the same inputs and weights, whatever their values are."""
 
-    def __init__(self, example: Example) -> None:
+    def __init__(self, example: Example, held: Mapping[Path, Tensor]) -> None:
         self._example, self._flow = example, DataFlow()
         self._flow.has_true_values, self._flow.may_read_inputs = False, True
+        for path, tensor in held.items():
+            self._flow.label(tensor, Formula(hash(path)))
 
     @classmethod
     def of(cls, example: Example, module: AccModule) -> "DryRuns | None":
@@ -28,12 +30,8 @@ class DryRuns:
         if has_state or module.signature.value_checks or not is_large(example.model):
             return None
         held = {path: value for path, value in values_in(example.model).items() if isinstance(value, Tensor)}
-        if not (all(map(is_builtin, calls_in(module.graph))) and all(map(is_dense, held.values()))):
-            return None
-        runs = cls(example)
-        for path, tensor in held.items():
-            runs._flow.label(tensor, Formula(hash(path)))
-        return runs
+        is_plain = all(map(is_builtin, calls_in(module.graph))) and all(map(is_dense, held.values()))
+        return cls(example, held) if is_plain else None
 
     @contextlib.contextmanager
     def on(self, inputs: Sequence[Tensor]) -> Iterator[None]:
