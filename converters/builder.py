@@ -334,7 +334,7 @@ class Builder:
         """Concatenates `parts`. Many computed ones are joined in groups, since one kernel would stall the builder."""
         if len(parts) == 1:
             return parts[0]
-        finished, group, count = [], [], 0
+        finished, group, count = list[Value](), list[Value](), 0
         for part in self.aligned(*parts):
             added = self._operands.count(part.trt)
             if group and added and count + added > MOST_FUSED_OPERANDS:

@@ -236,7 +236,7 @@ def _small_sizes(options: Mapping[sympy.Symbol, range], cleared: Collection[symp
         for sizes in itertools.product(*(options[symbol] for symbol in symbols))
     )
     yield from itertools.islice(changes, max(_MAX_PROBES, 2 * len(rest)))
-    if cleared or next(changes, None):
+    if skipped or any(changes):
         yield {symbol: sizes[0] for symbol, sizes in options.items()}
 
 

@@ -24,7 +24,7 @@ from fx2trt.engine.progress import Progress
 _BUILDER_VARIABLES = ("CUDA", "NV", "TRT", "TENSORRT", "LD_", "__")
 """The prefixes of the environment variables that may affect a build."""
 _SOCKET_BUFFER_BYTES = 1 << 20
-_MAX_WEIGHT_BYTES_IN_MEMORY = 512 << 20
+MAX_WEIGHT_BYTES_IN_MEMORY = 512 << 20
 """A worker keeps larger weights in a temporary file. The builder reads them early, and peaks only at its end."""
 
 
@@ -147,7 +147,7 @@ def build(network: Network, config: Any, progress: Progress, has_timings: bool =
         "outline": worker_main.outline(network.definition),
         "calls": recording.calls,
         "weight_sizes": [len(memory) for memory in recording.weights],
-        "uses_file": sum(map(len, recording.weights)) > _MAX_WEIGHT_BYTES_IN_MEMORY,
+        "uses_file": sum(map(len, recording.weights)) > MAX_WEIGHT_BYTES_IN_MEMORY,
         "network": recording.number_of(network.definition),
         "config": recording.number_of(config),
         "severities": _severities(network.echo),

@@ -13,6 +13,7 @@ from fx2trt.converters.support import refuse
 from fx2trt.core.precision import LowerPrecision, parse_precision
 from fx2trt.engine.gpu_support import require_precision
 from fx2trt.errors import BuildError, FallbackWarning, Fx2TrtError, ProfileClampedWarning, warn
+from fx2trt.lowering.derived_weights import in_temporary_file
 from fx2trt.lowering.earlier_split import earlier_core
 from fx2trt.lowering.forms import GivenCalls
 from fx2trt.lowering.inputs import ExampleInputs, read_calibration_inputs
@@ -134,7 +135,8 @@ def _build_and_verify(
     trace: Trace, prepared: Prepared, options: LoweringOptions, device: torch.device
 ) -> LoweredModule:
     try:
-        lowered = build(prepared, options, device)
+        with in_temporary_file([prepared.traced, prepared.module]):
+            lowered = build(prepared, options, device)
     except BuildError as error:
         if not prepared.partition.data_ranges.spans:
             raise

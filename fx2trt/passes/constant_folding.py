@@ -1,6 +1,7 @@
 """Constant folding: precomputes the nodes that depend only on weights and other constants."""
 
 import contextlib
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +20,7 @@ from fx2trt.tracer.ir.recipes import NoRecipe, derive, recipe_of
 from fx2trt.tracer.torch_compat.api import OpOverload, fake_mode_in
 
 _ALWAYS_FOLDED_ELEMENTS = 1 << 16
+_added: "weakref.WeakValueDictionary[int, torch.Tensor]" = weakref.WeakValueDictionary()
 
 
 def add_constant(module: fx.GraphModule, value: torch.Tensor, like: fx.Node) -> fx.Node:
@@ -26,12 +28,20 @@ def add_constant(module: fx.GraphModule, value: torch.Tensor, like: fx.Node) -> 
     with module.graph.inserting_before(like):
         node = module.graph.create_node("get_attr", "", name=f"_{like.name}_constant")
     node.target = node.name
+    if not recipe_of(value):
+        value = value.detach()  # It may be the model's own tensor.
+        _added[id(value)] = value
     module.register_buffer(node.name, value)
     if recipe_of(value):  # Converters take a real value as known at build time.
         mode = fake_mode_in(tensors_in(like.meta["val"])) or fake_mode_of(module.graph)
         value = mode.from_tensor(value.detach(), static_shapes=True)
     describe(node, value, origin_of(like))
     return node
+
+
+def is_added_constant(tensor: torch.Tensor) -> bool:
+    """Whether a pass has added `tensor` and it is not mutable. It may be a view of one of the model's weights."""
+    return id(tensor) in _added
 
 
 def constant_values(module: AccModule, is_wanted: Callable[[fx.Node, list[torch.Tensor]], bool]) -> dict[fx.Node, Any]:

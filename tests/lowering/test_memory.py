@@ -12,6 +12,7 @@ from torch.testing import assert_close
 
 from fx2trt import lower_to_trt
 from fx2trt.engine import worker
+from fx2trt.lowering import derived_weights
 from fx2trt.reference.layers import products
 from fx2trt.tracer.eager import example, model_copy, shared_weights
 from tests.helpers.one_engine import Net
@@ -65,7 +66,7 @@ def test_the_evaluator_widens_a_large_matrix_in_blocks(monkeypatch):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the worker process needs Linux")
 def test_the_worker_keeps_large_weights_in_an_unnamed_file(monkeypatch, tmp_path):
-    monkeypatch.setattr(worker, "_MAX_WEIGHT_BYTES_IN_MEMORY", 1000)
+    monkeypatch.setattr(worker, "MAX_WEIGHT_BYTES_IN_MEMORY", 1000)
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     worker.stop_idle()
     mapped, outcome = [], worker.Worker.outcome
@@ -82,3 +83,17 @@ def test_the_worker_keeps_large_weights_in_an_unnamed_file(monkeypatch, tmp_path
     assert str(tmp_path) in mapped[0]
     assert not list(tmp_path.iterdir())
     assert model.weight[-1, -1].detach().numpy().tobytes() in lowered.engines[0].engine.serialize()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it needs Linux")
+@pytest.mark.parametrize("precision", [None, "fp16"])
+def test_weights_that_passes_compute_move_to_a_file_and_the_models_own_stay(monkeypatch, precision):
+    monkeypatch.setattr(worker, "MAX_WEIGHT_BYTES_IN_MEMORY", 100)
+    weights = {name: nn.Parameter(torch.randn(8, 8) / 4) for name in "ab"}
+    model, x = Net(lambda self, x: x @ (self.a * 2) @ self.b.view(1, 8, 8), **weights), torch.randn(2, 8)
+    addresses = [weight.data_ptr() for weight in model.parameters()]
+    with mock.patch.object(derived_weights, "allocate_in_file", wraps=derived_weights.allocate_in_file) as allocate:
+        lowered = lower_to_trt(model, [x], device="cpu", lower_precision=precision, build_in_process=True)
+    allocate.assert_called_once_with(256 + 2 * 128 * bool(precision))
+    assert addresses == [weight.data_ptr() for weight in model.parameters()]
+    assert_close(lowered(x), model(x), atol=2e-2 if precision else 1e-5, rtol=0)
