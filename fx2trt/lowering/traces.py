@@ -29,9 +29,9 @@ from fx2trt.lowering.size_coverage import Axis, Shapes, SizeSpace, fits, static_
 from fx2trt.lowering.weight_selection import named_weights
 from fx2trt.tracer.eager.example import Example, run_at
 from fx2trt.tracer.eager.leaf_modules import observe_leaves
-from fx2trt.tracer.export.early_stop import StoppedEarly, stopping_early
+from fx2trt.tracer.export.early_stop import stopping_early
 from fx2trt.tracer.ir.branches import other_path
-from fx2trt.tracer.ir.guards import StaticSizeError
+from fx2trt.tracer.ir.guards import StaticSizeError, StoppedEarly
 from fx2trt.tracer.ir.module import AccModule
 from fx2trt.tracer.trace import trace_example
 
@@ -169,7 +169,7 @@ class _FormTracer:
         self._traces: list[Trace] = []
         self._failed: set[Shapes] = set()
         """Generated shapes that the model itself rejects."""
-        self._looped_over: set[Axis] = set()
+        self._static_at_first: set[Axis] = set()
         """The sizes that the model has made static in the first trace."""
         self._lost: list[tuple[SizeSpace, list[Trace], list[Shapes], str]] = []
 
@@ -206,7 +206,7 @@ class _FormTracer:
             example.mutable_weights = {x.untyped_storage() for x in filter(is_plain, weights)}
             example.mutable_weights -= folded
             # A loop that has fixed a size in one trace usually does so in the next, so that export can end there.
-            stopping = stopping_early() if self._looped_over and not static else contextlib.nullcontext()
+            stopping = stopping_early() if self._static_at_first and not static else contextlib.nullcontext()
             try:
                 with call.named_in_errors(), stopping:
                     module = trace_example(
@@ -217,10 +217,10 @@ class _FormTracer:
                     raise
                 static |= {*error.axes}
                 if isinstance(error, StoppedEarly):  # A later layer may tie a mask's length to the loop's.
-                    lengths = {shapes[index][axis] for index, axis in static & self._looped_over}
-                    static |= {(index, axis) for index, axis in self._looped_over if shapes[index][axis] in lengths}
+                    lengths = {shapes[index][axis] for index, axis in static & self._static_at_first}
+                    static |= {(index, axis) for index, axis in self._static_at_first if shapes[index][axis] in lengths}
                 elif not self._traces:
-                    self._looped_over = {(index, axis) for index, axis in static if shapes[index][axis] > 1}
+                    self._static_at_first = {(index, axis) for index, axis in static if shapes[index][axis] > 1}
                 # A size that was widened only to match other forms needs no traces of its own.
                 widened = [axis for axis in static if axis in static_axes(form.own_specs, form.specs)]
                 form.specs = made_static(form.specs, widened, shapes)

@@ -25,6 +25,7 @@ from tests.models.shrinking import ARCHITECTURES
 PAGE = Path(__file__).parents[2] / "docs" / "models.md"
 SECTION = re.compile(r"(?<=<!-- make transformers -->\n).*(?=<!-- end -->)", re.DOTALL)
 MOST_BYTES = 6 << 30
+SLOWEST_SHOWN = 10
 STALLED = 30
 """A process that uses no CPU is stopped after this multiple of its CPU time limit."""
 
@@ -94,6 +95,13 @@ def summary(records):
     return "\n".join(lines)
 
 
+def slowest(records):
+    """A table of the architectures that took the most CPU time, the builder's included."""
+    ranked = sorted(records, key=lambda record: -record["seconds"])[:SLOWEST_SHOWN]
+    rows = [f"| `{each['name']}` | {each['outcome'].capitalize()} | {each['seconds']:.0f} s |" for each in ranked]
+    return "\n".join(["| Slowest architectures | Outcome | CPU time |", "| --- | --- | --- |", *rows])
+
+
 def _first_sentence(reason):
     sentence = re.split(r"\.\s|\n| \(e\.g", reason.strip())[0].removesuffix(".")
     return re.sub(r"/\S*/(?=\w+\.py)", "", sentence).replace("|", r"\|")
@@ -102,7 +110,8 @@ def _first_sentence(reason):
 def _write(records):
     versions = f"transformers {transformers.__version__}, torch {torch.__version__.partition('+')[0]}"
     minutes = sum(record["seconds"] for record in records) / 60
-    text = f"{summary(records)}\n\nMeasured with {versions} and {backend.describe()}, in {minutes:.0f} CPU minutes.\n"
+    method = f"Measured with {versions} and {backend.describe()}, in {minutes:.0f} CPU minutes."
+    text = f"{summary(records)}\n\n{slowest(records)}\n\n{method}\n"
     PAGE.write_text(SECTION.sub(lambda _: text, PAGE.read_text()))
 
 
@@ -139,7 +148,7 @@ def main():
         print("{name}: {outcome}, {seconds} s. {reason:.400}".format(**record), flush=True)
 
     chosen = [records[name] for name in names]
-    print(f"\n{summary(chosen)}")
+    print(f"\n{summary(chosen)}\n\n{slowest(chosen)}")
     if options.write:
         if options.trace_only or len(names) < len(ARCHITECTURES):
             return "Nothing is written: that takes every architecture, built and checked."

@@ -43,3 +43,5 @@ def test_the_sweep_survives_a_crash_and_a_hang(monkeypatch):
     assert outcomes == {"exits": CRASHED, "hangs": TIMED_OUT, "broken": NOT_RUN, "fine": SPLIT}
     assert "| Split | 1 | 33.3% |" in sweep.summary(records)
     assert "| `fine` | Split | An op |" in sweep.summary(records)
+    timed = [{**record, "seconds": len(record["name"])} for record in records]
+    assert sweep.slowest(timed).splitlines()[2] == "| `broken` | Fails in eager | 6 s |"

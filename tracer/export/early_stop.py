@@ -8,15 +8,11 @@ import torch
 
 from fx2trt.core.specs import InputTensorSpec
 from fx2trt.errors import UnsupportedError
-from fx2trt.tracer.ir.guards import ShapeConstraints, StaticSizeError
+from fx2trt.tracer.ir.guards import ShapeConstraints, StaticSizeError, StoppedEarly
 from fx2trt.tracer.torch_compat.api import shape_env_of
 
 _Inputs = tuple[Sequence[str], Sequence[torch.Tensor], Sequence[InputTensorSpec]]
 _watched: ContextVar[list[_Inputs] | None] = ContextVar("watched", default=None)
-
-
-class StoppedEarly(StaticSizeError):
-    """Its `axes` lack the sizes that the rest of the model would specialize."""
 
 
 class Stop(BaseException):

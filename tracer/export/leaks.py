@@ -41,7 +41,8 @@ class Caches:
 
     def __init__(self, model: nn.Module) -> None:
         self._before: dict[int, Contents] = {}
-        self._running: set[int] = set()
+        self._running: dict[int, types.CodeType] = {}
+        """The code that has been seen on the stack, by id, since hashing a code object reads all of it."""
         object_graph.walk([model], self._before, self._follow)
         self._older_fakes = {key for key, contents in self._before.items() if is_a(contents.owner, _FAKES)}
         functions = [x for x in self._before.values() if type(x.owner) is types.FunctionType]
@@ -79,8 +80,9 @@ class Caches:
         """Adds the global variables of the running functions, which may be a library's."""
         while frame and frame.f_code is not Example.call.__code__:
             code, scope = frame.f_code, frame.f_globals
-            if id(code) not in self._running and is_model_code(scope.get("__name__")):
-                self._running.add(id(code))  # The snapshot keeps it alive.
+            is_new = id(code) not in self._running
+            self._running[id(code)] = code
+            if is_new and is_model_code(scope.get("__name__")):
                 names = {name: scope[name] for name in object_graph.globals_in(code) if name in scope}
                 closure = tuple(types.CellType() for _ in code.co_freevars)
                 function = types.FunctionType(code, scope, closure=closure)

@@ -37,6 +37,10 @@ class StaticSizeError(UnsupportedError):
         self.axes = axes
 
 
+class StoppedEarly(StaticSizeError):
+    """The export ended at the first such size, so `axes` lacks those that the rest of the model would specialize."""
+
+
 class ShapeConstraints:
     """Holds each input's symbolic shape in terms of a few free sizes, and the guards on those sizes."""
 

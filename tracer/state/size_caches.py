@@ -18,7 +18,7 @@ from fx2trt.tracer.eager.attributes import Path, assign, describe, is_plain_tens
 from fx2trt.tracer.eager.example import Example, resized, set_eval
 from fx2trt.tracer.eager.model_copy import independent_copy
 from fx2trt.tracer.eager.state_carrier import CALL_COUNT
-from fx2trt.tracer.ir.guards import size_range
+from fx2trt.tracer.ir.guards import StoppedEarly, size_range
 from fx2trt.tracer.ir.module import AccModule
 
 
@@ -31,6 +31,8 @@ def trace_with_empty_caches(
     with holding_warnings() as warnings:
         try:
             first: AccModule | UnsupportedError = trace()
+        except StoppedEarly:  # An earlier trace has shown that no cache is the cause.
+            raise
         except UnsupportedError as error:
             first = error
     if emptied := _emptied(example, _telling_shapes(example, specs, first)):
