@@ -33,7 +33,7 @@ _INSTEAD = {
     "--(checkpoint|ckpt|state-dict)": "--weights",
     "--(model|onnx)": "a PyTorch MODEL, without a flag",
 }
-_SEPARABLE = {"batch_sizes": r"\d+", "compute_capabilities": r"\d+\.\d", "plugins": r"layer_norm|gelu"}
+_SEPARABLE = {"batch_sizes": r"\d+", "compute_capabilities": r"\d+\.\d|current", "plugins": r"layer_norm|gelu"}
 """The lists whose items may be separated by commas too, with the pattern of an item."""
 _FLAG = re.compile(r"--|-[a-zA-Z]")
 _MODEL_NAME = re.compile(r"/|\w:[^\W\d][\w.]*$")

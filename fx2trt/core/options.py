@@ -241,7 +241,7 @@ class BuilderOptions(_Validated):
         None, "0 builds fastest, and 5 searches longest for kernels", _between(0, 5, "0 to 5"), type=int
     )
     compute_capabilities: Sequence[str] | None = _option(
-        None, "the GPUs that TensorRT-RTX builds for", metavar="X.Y", **_LIST
+        None, "the GPUs that TensorRT-RTX builds for, or current", metavar="X.Y", **_LIST
     )
     sparse_weights: bool = _option(False, "allow kernels for 2:4 sparse weights")
     tactic_sources: int | None = _option(

@@ -127,7 +127,10 @@ def entry_for(
     if settings.cache_dir is None:
         return None
     options = {field.name: getattr(settings, field.name) for field in dataclasses.fields(settings) if field.compare}
-    options.update(profiling_verbosity=int(verbosity), renames=renames)
+    provenance = settings.provenance(device)  # It says which GPU "current" is.
+    options.update(
+        profiling_verbosity=int(verbosity), renames=renames, compute_capabilities=provenance.compute_capabilities
+    )
     shapes = [
         (spec.dtype, tuple(spec.shape), np.array(spec.shape_ranges).tolist(), spec.has_batch_dim) for spec in specs
     ]
@@ -140,7 +143,7 @@ def entry_for(
     return Entry(
         Path(os.path.expanduser(settings.cache_dir)) / f"{key}.fx2trt-cache",
         limit,
-        settings.provenance(device).version_compatible,
+        provenance.version_compatible,
     )
 
 

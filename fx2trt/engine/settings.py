@@ -15,6 +15,8 @@ from fx2trt.engine.timing_cache import TimingCache
 from fx2trt.errors import InputError, warn_of_no_effect
 from fx2trt.runtime.build_info import PORTABLE_CAPABILITY, BuildInfo, capability_of, parse_capability
 
+CURRENT = "current"
+"""Among `compute_capabilities`, the GPU that the engine is lowered for."""
 _BUFFERS = (bytes, bytearray, memoryview, np.ndarray, trt.IHostMemory)
 
 
@@ -26,14 +28,16 @@ class BuildSettings(BuilderOptions):
     """The `serialized_cache` of an earlier TRTInterpreter result."""
 
     def __post_init__(self) -> None:
+        if isinstance(self.compute_capabilities, str) and self.compute_capabilities == CURRENT:
+            object.__setattr__(self, "compute_capabilities", [CURRENT])
         super().__post_init__()
         verbosity = self.profiling_verbosity
         self.require("profiling_verbosity", isinstance(verbosity, trt.ProfilingVerbosity), "a trt.ProfilingVerbosity")
         self.require("timing_cache", isinstance(self.timing_cache, _BUFFERS), "the bytes of an earlier result")
         if backend.has(Feature.COMPUTE_CAPABILITIES):
-            known, asked = known_capabilities(), self.compute_capabilities
+            known, asked = [*known_capabilities(), CURRENT], self.compute_capabilities
             is_valid = isinstance(asked, list | tuple) and all(isinstance(x, str) and x in known for x in asked)
-            self.require("compute_capabilities", is_valid, f"a list from among {list(known)}")
+            self.require("compute_capabilities", is_valid, f"a list from among {known}")
         if self.weight_streaming and self.require_user_allocation and backend.has(Feature.JIT_RUNTIME):
             raise InputError(f"{backend.describe()} can't combine weight_streaming with require_user_allocation.")
         self._warn_of_no_effect()
@@ -50,7 +54,7 @@ class BuildSettings(BuilderOptions):
             reasons = {name: reason for name, is_given in given.items() if is_given}
         elif self.save_timing_cache and self.timing_cache_file is None:
             reasons["save_timing_cache"] = "no timing_cache_prefix says where"
-        if self.compute_capabilities and not backend.has(Feature.COMPUTE_CAPABILITIES):
+        if any(x != CURRENT for x in self.compute_capabilities or ()) and not backend.has(Feature.COMPUTE_CAPABILITIES):
             reasons["compute_capabilities"] = f"{backend.describe()} builds for the GPU that it runs on"
         if self.hardware_compatible and backend.flavour == "rtx":
             reasons["hardware_compatible"] = "plans of TensorRT-RTX already run on compute capability 8.0 and later"
@@ -80,7 +84,7 @@ class BuildSettings(BuilderOptions):
         is_standard = backend.flavour == "standard"
         return BuildInfo.here(
             device,
-            compute_capabilities=list(dict.fromkeys(asked or ())),
+            compute_capabilities=list(dict.fromkeys(_current(device) if x == CURRENT else x for x in asked or ())),
             hardware_compatible=self.hardware_compatible and is_standard,
             version_compatible=self.version_compatible and is_standard,
             weight_streaming=self.weight_streaming,
@@ -95,6 +99,19 @@ class BuildSettings(BuilderOptions):
                 raise InputError(f"hardware_compatible needs a GPU of compute capability 8.0 or newer, not {here}.")
             return ["8.0"]
         return provenance.compute_capabilities or ([capability_of(device)] if device.type == "cuda" else [])
+
+
+def _current(device: torch.device) -> str:
+    """The compute capability of `device`, or for the CPU, of the current GPU."""
+    known = list(known_capabilities())
+    if not backend.has_gpu():
+        raise InputError(f"compute_capabilities has {CURRENT!r}, but there is no GPU. Name one from among {known}.")
+    if (capability := capability_of(device)) not in known:
+        raise InputError(
+            f"compute_capabilities has {CURRENT!r}, but {backend.describe()} can't target this GPU's, {capability}. "
+            "Leave the option out for a portable engine."
+        )
+    return capability
 
 
 def known_capabilities() -> dict[str, Any]:

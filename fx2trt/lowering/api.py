@@ -132,7 +132,8 @@ def lower_to_trt(
             result and eager's, and rejects them by returning False or raising AssertionError.
         tf32: Lets the GPU round the operands of float32 matmuls and convolutions to TF32.
         optimization_level: TensorRT's builder optimization level, from 0 (the fastest build) to 5.
-        compute_capabilities: The GPUs to build for, such as ["8.9", "12.0"]. For TensorRT-RTX only.
+        compute_capabilities: The GPUs to build for, such as ["8.9", "12.0"], or "current" for the one in use. For
+            TensorRT-RTX only, whose engines are portable by default.
         sparse_weights: Lets TensorRT use kernels for 2:4 sparse weights.
         tactic_sources: A bit mask of trt.TacticSource: the libraries whose kernels TensorRT may use.
         profiling_verbosity: The trt.ProfilingVerbosity, which sets the detail of `get_layer_info`.

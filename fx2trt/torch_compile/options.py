@@ -4,7 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
+from fx2trt import backend
+from fx2trt.backend.devices import parse_device
 from fx2trt.core.options import require_positive_int
+from fx2trt.engine.settings import CURRENT
 from fx2trt.errors import warn_of_no_effect
 from fx2trt.lowering.options import LoweringOptions
 
@@ -34,5 +39,16 @@ class CompileOptions:
             warn_of_no_effect(**{name: given.pop(name) is not None})
         if (block_size := given.get("min_block_size")) is not None:
             require_positive_int("min_block_size", block_size)
+        if given.get("compute_capabilities") is None and _can_target_current_gpu(given.get("device")):
+            given["compute_capabilities"] = [CURRENT]  # These engines can't be saved, so they needn't be portable.
         lowering = LoweringOptions.from_keywords({"in_place_kv_cache": True, **given, "self_check_inputs": None})
         return cls(lowering.with_graph(max_batch_size=None), lowering.graph.max_batch_size, block_size or 1, raises)
+
+
+def _can_target_current_gpu(device: Any) -> bool:
+    """Whether TensorRT-RTX lists every GPU that a graph may be lowered for."""
+    if not (backend.has(backend.Feature.COMPUTE_CAPABILITIES) and backend.has_gpu()):
+        return False
+    if device and parse_device(device).type == "cpu":
+        return False
+    return not any(backend.is_unlisted(torch.device("cuda", index)) for index in range(torch.cuda.device_count()))

@@ -15,6 +15,7 @@ from fx2trt import ArchiveError, BuildError, Fx2TrtWarning, InputError, backend,
 from fx2trt.backend.log import LOGGER
 from fx2trt.cli.benchmarking.builds import watch_builds
 from fx2trt.core.tolerance import relative_error
+from fx2trt.engine import settings as engine_settings
 from fx2trt.engine import trt_builder
 from fx2trt.engine.network import Network
 from fx2trt.engine.progress import Progress
@@ -24,6 +25,7 @@ from fx2trt.runtime.archive import loading, read_manifest
 from fx2trt.runtime.build_info import BuildInfo
 from fx2trt.runtime.session import Session
 from fx2trt.testing import as_module
+from fx2trt.torch_compile.options import CompileOptions
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 only_rtx = pytest.mark.skipif(backend.flavour != "rtx", reason="it concerns TensorRT-RTX")
@@ -147,6 +149,58 @@ class TestPrecisionsThatAGpuLacks:
         is_turing = torch.cuda.get_device_capability() == (7, 5)
         with pytest.raises(BuildError, match="no float32 matmul") if is_turing else contextlib.nullcontext():
             assert lower_linear("cuda").verified_error is not None
+
+
+@only_rtx
+class TestTheCurrentGpu:
+    @staticmethod
+    def have(monkeypatch, *capabilities):
+        """Only torch's answers about the GPUs are replaced. The builder is the real one."""
+        monkeypatch.setattr(engine_settings, "backend", SimpleNamespace(**{**vars(backend), "has_gpu": lambda: True}))
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: len(capabilities))
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda at: capabilities[getattr(at, "index", at) or 0])
+
+    @pytest.mark.parametrize(
+        ("asked", "targets"), [("current", ["8.9"]), (["12.0", "current", "8.9"], ["12.0", "8.9"]), (None, [])]
+    )
+    def test_it_reaches_the_builder_only_if_asked_for(self, monkeypatch, configs, asked, targets):
+        self.have(monkeypatch, (8, 9))
+        assert BuildInfo.of(lower_linear(compute_capabilities=asked).engine.engine, CPU).compute_capabilities == targets
+        assert configs[0].num_compute_capabilities == len(targets)
+
+    def test_it_is_the_engines_gpu(self, monkeypatch):
+        self.have(monkeypatch, (8, 9), (12, 0))
+        assert BuildSettings(compute_capabilities=["current"]).targets(torch.device("cuda", 1)) == ["12.0"]
+
+    def test_the_cache_key_follows_it(self, monkeypatch, configs, tmp_path):
+        model, x = nn.Linear(8, 8), torch.randn(2, 8)
+        for gpu, asked, builds in [((8, 9), "current", 1), ((8, 6), "current", 2), ((8, 6), ["8.9"], 2)]:
+            self.have(monkeypatch, gpu)
+            lower_to_trt(model, [x], compute_capabilities=asked, cache_dir=tmp_path, device="cpu")
+            assert len(configs) == builds
+
+    def test_it_must_exist_and_be_listed(self, monkeypatch):
+        monkeypatch.setattr(backend, "has_gpu", lambda: False)
+        with pytest.raises(InputError, match=r"there is no GPU.*'8\.9'"):
+            lower_linear(compute_capabilities="current")
+        self.have(monkeypatch, (9, 0))
+        with pytest.raises(InputError, match=r"can't target this GPU's, 9\.0"):
+            lower_linear(compute_capabilities="current")
+
+    @pytest.mark.parametrize(
+        ("gpus", "options", "asked"),
+        [
+            ([(8, 9), (12, 0)], {}, ["current"]),
+            ([(8, 9)], {"compute_capabilities": []}, []),
+            ([(8, 9)], {"device": "cpu"}, None),
+            ([(8, 9), (9, 0)], {}, None),
+            ([], {}, None),
+        ],
+    )
+    def test_it_is_the_default_of_torch_compile(self, monkeypatch, gpus, options, asked):
+        self.have(monkeypatch, *gpus)
+        monkeypatch.setattr(backend, "has_gpu", lambda: bool(gpus))
+        assert CompileOptions.parse(options).lowering.build.compute_capabilities == asked
 
 
 class TestCompatibilityOptions:
