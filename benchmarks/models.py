@@ -251,11 +251,19 @@ def _masked(x: Tensor, *layers: nn.Module) -> Tensor:
     return F.scaled_dot_product_attention(*(_heads(layer(x)) for layer in layers), positions[:, None] >= positions)
 
 
+def _narrow_dit() -> Subject:
+    model = diffusers.DiTTransformer2DModel(4, 64, out_channels=8, num_layers=6)
+    return Subject(Denoiser(model).eval(), [*_latents(), torch.randint(1000, (BATCH,))])
+
+
 FOR_PASSES: dict[str, tuple[str, Callable[[], Subject]]] = {
     "fold_constants": ("Swin, 4 blocks", lambda: make("Swin-T", torch.float32, small=True)),
     "fold_batch_norms": ("ResNet, 4 blocks", lambda: make("ResNet-50", torch.float32, small=True)),
     "fuse_qkv_projections": ("BERT, 2 layers", lambda: make("BERT-base", torch.float32, small=True)),
     "drop_constant_masks": ("One causal attention", _written(_masked)),
+    "shrink_masks": ("BERT, 2 layers", lambda: make("BERT-base", torch.float32, small=True)),
+    "delay_transposes": ("Swin, 4 blocks", lambda: make("Swin-T", torch.float32, small=True)),
+    "batch_linears": ("DiT, 6 blocks", _narrow_dit),
     "fuse_gelus": (
         "GPT-2's GELU between matmuls",
         _written(lambda x, a, b, _: b(gelu_new(a(x)))),

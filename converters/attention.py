@@ -7,6 +7,7 @@ import torch
 
 from fx2trt.backend import Feature, trt
 from fx2trt.converters.builder import Builder
+from fx2trt.converters.helpers.zeroed_rows import zero_rows
 from fx2trt.converters.registry import FLOATS, tensorrt_converter
 from fx2trt.converters.value import Operand, Value
 from fx2trt.tracer import acc_ops
@@ -39,7 +40,8 @@ def scaled_dot_product_attention(
         mask = mask.to(query.dtype)
 
     is_fusible = _is_fusible(query, key, value)
-    uses_layer = is_fusible and _fits_layer(query, key, mask) and net.has(Feature.ATTENTION)
+    uses_layer = is_fusible and _fits_layer(query, key, mask)
+    uses_layer = uses_layer and (is_causal or not _prefers_matmuls(net, query, key)) and net.has(Feature.ATTENTION)
     # Releases without the V2 layer compute 16-bit causal attention incorrectly with 512 keys or more.
     # An explicit mask may select the same kernel, so those releases use matmuls and a softmax.
     uses_layer = uses_layer and (not is_causal or net.has(Feature.ATTENTION_V2))
@@ -51,9 +53,9 @@ def scaled_dot_product_attention(
         if is_fusible:  # The builder fuses the matmuls only if it can prove that their dynamic sizes match.
             key = net.reshape(key, [query.shape[0], *key.shape[1:]])
             value = net.reshape(value, key.shape)
-        result = _by_matmuls(net, query * scale, key, value, mask, enable_gqa)
+        result = _by_matmuls(net, query, key, value, mask, scale, enable_gqa)
     if attn_mask is not None and mask is not None and isinstance(attends := _has_unmasked_key(net, mask), Value):
-        result = net.where(attends, result, 0)
+        result = zero_rows(net, result, attends)
     return net.squeeze(result, *range(result.ndim - rank))
 
 
@@ -72,6 +74,12 @@ def _fits_layer(query: Value, key: Value, mask: Value | None) -> bool:
         return True
     # The layer converts a boolean mask to float at run time. Matmuls fuse too, and use the mask directly.
     return mask is None or mask.dtype != torch.bool or mask.constant is not None or query.dims[1] != key.dims[1]
+
+
+def _prefers_matmuls(net: Builder, query: Value, key: Value) -> bool:
+    """Both forms become one fused kernel, but only for matmuls does it write in the layout that the next op reads."""
+    is_plain = query.dtype.itemsize == 2 and query.dims[1] == key.dims[1] and not key.is_kv_cache
+    return is_plain and net.has(Feature.ATTENTION_MATMULS)
 
 
 def _scaled(net: Builder, query: Value, scale: Operand) -> Value:
@@ -99,14 +107,28 @@ def _layer(net: Builder, query: Value, key: Value, value: Value, mask: Value | N
     return net.output(attention)
 
 
-def _by_matmuls(net: Builder, query: Value, key: Value, value: Value, mask: Value | None, enable_gqa: bool) -> Value:
+def _by_matmuls(
+    net: Builder, query: Value, key: Value, value: Value, mask: Value | None, scale: Operand, enable_gqa: bool
+) -> Value:
     if enable_gqa:
         heads = query.shape[-3]
         key, value = (net.take(part, -3, net.iota(heads) // (heads // part.shape[-3])) for part in (key, value))
-    scores = net.matmul(query, key, transpose_b=True)
+    scores = _scores(net, query, key, scale) if mask is None else net.matmul(query * scale, key, transpose_b=True)
     if mask is not None:
         scores = net.where(mask, scores, -math.inf) if mask.dtype == torch.bool else scores + mask
-    return net.matmul(net.softmax(scores, -1), value)
+    return net.matmul(net.softmax(scores, -1).to(value.dtype), value)
+
+
+def _scores(net: Builder, query: Value, key: Value, scale: Operand) -> Value:
+    """Scales a 16-bit query by a power of two, and the scores by the rest, so that the fused kernel can apply both.
+
+    Scaling the query by another factor takes a copy in float32. With a mask, this form adds more than it saves.
+    """
+    if query.dtype.itemsize != 2 or isinstance(scale, Value) or not 2**-14 <= scale <= 1:
+        return net.matmul(query * scale, key, transpose_b=True)
+    power = 2.0 ** math.floor(math.log2(scale))
+    scores = net.matmul(query * power, key, transpose_b=True).to(torch.float32)
+    return scores if power == scale else scores * (scale / power)
 
 
 def _with_causal_mask(net: Builder, mask: Value | None, query: Value, key: Value) -> Value:

@@ -5,6 +5,7 @@ from typing import Any
 
 from fx2trt.backend import trt
 from fx2trt.converters.builder import Builder
+from fx2trt.converters.helpers.zeroed_rows import follow_permute, follow_reshape
 from fx2trt.converters.registry import tensorrt_converter
 from fx2trt.converters.value import Size, Value
 from fx2trt.tracer import acc_ops
@@ -13,14 +14,15 @@ from fx2trt.tracer.acc_utils import TensorMetadata
 
 @tensorrt_converter(acc_ops.reshape)
 def reshape(net: Builder, *, input: Value, acc_out_ty: TensorMetadata) -> Value:
-    return net.reshape(input, acc_out_ty.shape)
+    return follow_reshape(net, input, net.reshape(input, acc_out_ty.shape))
 
 
 @tensorrt_converter(acc_ops.flatten)
 def flatten(net: Builder, *, input: Value, start_dim: int, end_dim: int) -> Value:
     shape = input.shape or (1,)
     first, stop = start_dim % len(shape), end_dim % len(shape) + 1
-    return net.reshape(input, [*shape[:first], net.numel(shape[first:stop]), *shape[stop:]])
+    result = net.reshape(input, [*shape[:first], net.numel(shape[first:stop]), *shape[stop:]])
+    return follow_reshape(net, input, result)
 
 
 def _unnamed_axes(*, input: Any, dim: Any) -> str | None:
@@ -42,7 +44,7 @@ def unsqueeze(net: Builder, *, input: Value, dim: int) -> Value:
 
 @tensorrt_converter(acc_ops.permute)
 def permute(net: Builder, *, input: Value, permutation: Sequence[int]) -> Value:
-    return net.permute(input, permutation)
+    return follow_permute(net, input, net.permute(input, permutation), permutation)
 
 
 @tensorrt_converter(acc_ops.expand)
@@ -87,7 +89,7 @@ def roll(net: Builder, *, input: Value, shifts: Sequence[Size], dims: Sequence[i
 
 @tensorrt_converter(acc_ops.contiguous)
 def contiguous(net: Builder, *, input: Value) -> Value:
-    return input
+    return net.wrap(input.trt) if input.zeroed_from else input
 
 
 @tensorrt_converter(acc_ops.cat)

@@ -16,6 +16,7 @@ from fx2trt.tracer import acc_ops
 
 Unary = trt.UnaryOperation
 Combine = Callable[[Sequence[Value], Sequence[Value]], Sequence[Value]]
+_LONGEST_UNROLLED = 16
 
 
 def scan(net: Builder, combine: Combine, parts: Sequence[Value], axis: int) -> list[Value]:
@@ -40,10 +41,21 @@ def _terms(x: Value, dtype: torch.dtype) -> Value:
     return x.to(dtype).to(torch.int32) if dtype == torch.bool else widened(x.to(dtype))
 
 
+def _short_cumsum(net: Builder, x: Value) -> Value:
+    """Unrolls `scan` for a short vector. Unlike the cumulative layer, that fuses into the kernel that reads it."""
+    index = torch.arange(x.dims[0])
+    for step in range((x.dims[0] - 1).bit_length()):
+        sources = index - 2**step
+        x = x + net.where(net.constant(sources >= 0), net.take(x, 0, net.constant(sources.clamp(min=0))), 0)
+    return x
+
+
 @tensorrt_converter(acc_ops.cumsum)
 def cumsum(net: Builder, *, input: Value, dim: int, dtype: torch.dtype | None) -> Value:
     dtype = total_type(input, dtype)
     x = _terms(input, dtype)
+    if x.ndim == 1 and 0 < x.dims[0] <= _LONGEST_UNROLLED and not x.dtype.is_floating_point:
+        return _short_cumsum(net, x).to(dtype)
     if x.ndim and net.has(Feature.CUMULATIVE):
         axis = net.tensor(dim % x.ndim, torch.int32)
         layer = net.network.add_cumulative(x.trt, axis.trt, trt.CumulativeOperation.SUM, False, False)

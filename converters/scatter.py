@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from fx2trt.converters.builder import Builder
+from fx2trt.converters.helpers.all_pairs import can_compare, last_occurrences
 from fx2trt.converters.helpers.segments import COMBINE, gather_along, group, pad_or_crop, scatter_elements
 from fx2trt.converters.indexing import masks_among, select, with_size, wrap_negative
 from fx2trt.converters.reductions import positions, widened
@@ -82,6 +83,10 @@ def _write_slices(
     index = net.reshape(index, with_size([1] * data.ndim, axis, net.numel(index.shape)))
     if reduce is None and _is_unique(index, axis):
         result = scatter_elements(net, data, axis, net.expand(index, source.shape), source)
+    elif reduce is None and index.constant is None and can_compare(index.shape[axis], data.shape[axis]):
+        writers = last_occurrences(net, net.reshape(index, [index.shape[axis]]), data.shape[axis])
+        is_written = net.reshape(writers > -1, with_size(index.shape, axis, data.shape[axis]))
+        result = net.where(is_written, net.take(source, axis, net.maximum(writers, 0)), data)
     else:
         result = _write_in_order(net, data, axis, index, source, reduce, include_self)
     return result if x.ndim else net.reshape(result, ())

@@ -46,6 +46,10 @@ class Value:
         """Whether this is a Python number in eager mode, such as a size. Numbers rank lowest in type promotion."""
         self.transpose_of: Value | None = None
         """The Value that this one transposes (last two axes), if any. `Builder.matmul` reads that Value directly."""
+        self.zeroed_from: tuple[Value, Value] | None = None
+        """`(x, kept)` if this Value is `x` with zeros in the rows where `kept` is false. A matmul reads `x` instead."""
+        self.packings: dict[Size, tuple[Value, Value, Value]] = {}
+        """How `expert_matmul` has packed rows by this index, for each number of experts."""
         self.is_scaled = False
         """Whether this tensor is the result of a multiplication or division with a scalar operand."""
         self.is_kv_cache = False

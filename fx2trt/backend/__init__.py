@@ -120,6 +120,8 @@ class Feature(enum.Enum):
     """The scratch memory inside fused layers can shrink with the input shapes."""
     ATTENTION = enum.auto()
     """The fused attention layer, `add_attention`."""
+    ATTENTION_MATMULS = enum.auto()
+    """Unmasked or masked 16-bit attention needs fewer copies as matmuls and a softmax than as the attention layer."""
     ATTENTION_V2 = enum.auto()
     """The newer attention layer API, `add_attention_v2`."""
     COMPUTE_CAPABILITIES = enum.auto()
@@ -141,6 +143,7 @@ class Feature(enum.Enum):
 _PRESENT = {
     Feature.ACTIVATION_RESIZE: hasattr(getattr(trt, "PreviewFeature", None), "RUNTIME_ACTIVATION_RESIZE_10_10"),
     Feature.ATTENTION: hasattr(trt.INetworkDefinition, "add_attention"),
+    Feature.ATTENTION_MATMULS: flavour == "rtx",  # NVIDIA recommends the layer, and only RTX was measured.
     Feature.ATTENTION_V2: hasattr(trt.INetworkDefinition, "add_attention_v2"),
     Feature.COMPUTE_CAPABILITIES: hasattr(trt, "ComputeCapability"),
     Feature.CUMULATIVE: hasattr(trt.INetworkDefinition, "add_cumulative"),

@@ -11,7 +11,7 @@ from torch import fx, nn
 from fx2trt import backend, passes, splitting
 from fx2trt.backend import Feature
 from fx2trt.core.options import GraphOptions
-from fx2trt.core.precision import KeptNode
+from fx2trt.core.precision import KeptNode, LowerPrecision, parse_precision
 from fx2trt.core.specs import InputTensorSpec
 from fx2trt.engine.build import build_engine
 from fx2trt.engine.network import Network
@@ -34,6 +34,7 @@ from fx2trt.tracer.ir.module import AccModule
 from fx2trt.tracer.ir.origin import origin_of
 
 _LOGGER = logging.getLogger("fx2trt")
+_QUANTIZED = (LowerPrecision.INT8, LowerPrecision.FP8, LowerPrecision.NVFP4)
 
 
 @dataclass(frozen=True)
@@ -98,7 +99,11 @@ def prepare_graph(
     model = traced if model is None else model
     named = select_nodes(traced.graph, model, options.keep_in_torch, "keep_in_torch")
     splitting.keep_in_pytorch(traced, named, "keep_in_torch names it")
-    passes.optimize(traced, truncate_double=options.truncate_double, kv_caches=kv_caches)
+    quantizes = bool(options.weight_precision) or parse_precision(options.lower_precision) in _QUANTIZED
+    passes.optimize(traced, truncate_double=options.truncate_double, kv_caches=kv_caches, quantizes=quantizes)
+    implicit_batch = not options.explicit_batch_dimension
+    if not splitting.find_reasons(traced, implicit_batch=implicit_batch):
+        passes.optimize_single_engine(traced, quantizes=quantizes)
     module, kept = apply_precision(
         traced,
         options.lower_precision,
@@ -110,7 +115,7 @@ def prepare_graph(
         options.weight_precision,
     )
     choose_plugins(module, options.plugins)
-    causes = splitting.find_reasons(module, implicit_batch=not options.explicit_batch_dimension)
+    causes = splitting.find_reasons(module, implicit_batch=implicit_batch)
     least = options.min_acc_module_size
     ranges = splitting.find_data_ranges(module, causes, traced, examples, options.max_data_dependent_size, least)
     return Prepared(traced, module, kept, causes, splitting.partition(module, causes, least, ranges))

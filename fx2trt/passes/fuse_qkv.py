@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import fx
 
+from fx2trt import backend
+from fx2trt.backend import Feature
 from fx2trt.converters.support import refusal
 from fx2trt.passes.constant_folding import add_constant
 from fx2trt.passes.op_classes import MATMULS
@@ -19,12 +21,13 @@ from fx2trt.tracer.ir.graph_utils import attribute_of, calls_in
 from fx2trt.tracer.ir.meta import describe
 from fx2trt.tracer.ir.module import AccModule
 from fx2trt.tracer.ir.origin import origin_of
-from fx2trt.tracer.ir.recipes import derive
+from fx2trt.tracer.ir.recipes import derive, recipe_of
 
 _SHARED_SCALES = ("global_scale", "input_scale")
 
 
-def fuse_qkv_projections(module: AccModule) -> None:
+def fuse_qkv_projections(module: AccModule, *, quantizes: bool = False) -> None:
+    """`quantizes` says that the weights will be quantized, after which the builder can't batch matmuls itself."""
     for target in (acc_ops.split, acc_ops.chunk):
         for split in module.graph.find_nodes(op="call_function", target=target):
             _split_after_reshape(split)
@@ -32,8 +35,27 @@ def fuse_qkv_projections(module: AccModule) -> None:
     # Fuse only adjacent matmuls. Otherwise the cross-attention keys of all decoder layers would be live at once.
     matmuls = [node for node in calls_in(module.graph) if node.target in MATMULS]
     for key, group in itertools.groupby(matmuls, _projection_key):
-        if key and len(linears := list(group)) > 1:
+        if key and len(linears := list(group)) > 1 and (quantizes or not _is_read_in_place(linears)):
             _fuse(module, linears, fused)
+
+
+def _is_read_in_place(linears: Sequence[fx.Node]) -> bool:
+    """Whether the builder would batch these projections itself, and let attention read its results without a copy."""
+    if len(linears) != 3 or not backend.has(Feature.ATTENTION_MATMULS):
+        return False
+    if any(x.target is not acc_ops.linear or x.kwargs["bias"] or _is_mutable(x) for x in linears):
+        return False
+    transposes = [user for linear in linears for user in _only_user(linear).users]
+    readers = {reader for transpose in transposes for reader in transpose.users}
+    if len(readers) != 1 or any(node.target is not acc_ops.permute for node in transposes):
+        return False
+    (reader,) = readers
+    is_attention = reader.target is acc_ops.scaled_dot_product_attention and is_mergeable(reader)
+    return is_attention and not (reader.kwargs["is_causal"] or len(set(map(shape_of, linears))) > 1 or refusal(reader))
+
+
+def _is_mutable(linear: fx.Node) -> bool:
+    return bool(recipe_of(attribute_of(operand(linear, "weight"))))
 
 
 def _head_shape(node: fx.Node) -> tuple[Any, ...] | None:

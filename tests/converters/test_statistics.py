@@ -19,6 +19,10 @@ def test_quantiles_with_nan():
     )
 
 
+def test_histc_with_too_many_values_to_compare_with_each_bin():
+    assert_converts(lambda x: x.histc(1 << 13, -2, 2), torch.randn(600), implicit_batch=False)
+
+
 def test_histc():
     assert_converts(lambda x: (x.histc(4), x.histc(5, -1, 1)), dynamic(ROWS, COLUMNS))
     assert_converts(lambda x: x.histc(4, 0, 4), GAPPY)

@@ -9,7 +9,9 @@ from torch import Tensor
 
 from fx2trt.tracer.decompositions.reductions import is_empty, require_floats, widened
 from fx2trt.tracer.registry import aten, decomposes
+from fx2trt.tracer.torch_compat.api import statically_known_true
 
+_MOST_COMPARISONS = 1 << 22
 _ROUNDINGS = {"lower": torch.floor, "higher": torch.ceil, "nearest": torch.round}
 
 
@@ -75,7 +77,11 @@ def histc(input: Tensor, bins: int, min: float, max: float) -> Tensor:
     low, high = _extent(x, None if min == max else (min, max), margin=1)
     scaled = (x if x.is_floating_point() else x.long()) - low
     indices = torch.div(scaled * bins, high - low, rounding_mode=None if x.is_floating_point() else "floor").long()
-    return _totals(indices, (x >= low) & (x <= high), bins, torch.ones_like(x, dtype=torch.float32)).to(x.dtype)
+    is_counted = (x >= low) & (x <= high)
+    if statically_known_true(x.numel() * bins <= _MOST_COMPARISONS):  # One kernel, as for the tokens of each expert.
+        is_in_bin = indices.clamp(0, bins - 1) == torch.arange(bins, device=x.device).unsqueeze(1)
+        return (is_in_bin & is_counted).sum(1, dtype=torch.int32).to(x.dtype)
+    return _totals(indices, is_counted, bins, torch.ones_like(x, dtype=torch.float32)).to(x.dtype)
 
 
 def _uniform_edges(x: Tensor, bins: int, bounds: Sequence[float] | None) -> Tensor:

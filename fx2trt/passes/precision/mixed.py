@@ -11,7 +11,7 @@ from fx2trt.passes import op_classes
 from fx2trt.passes.constant_folding import fold_constants
 from fx2trt.passes.precision.masks import MaskSaturation
 from fx2trt.passes.precision.overflow import Ranges, unsafe_constant
-from fx2trt.passes.retyping import add_cast, dequantizes, dtype_of, value_operands
+from fx2trt.passes.retyping import add_call, add_cast, dequantizes, dtype_of, value_operands
 from fx2trt.tracer import acc_ops
 from fx2trt.tracer.ir.graph_utils import calls_in, is_part_of_tuple, remove_dead_code
 from fx2trt.tracer.ir.meta import describe
@@ -39,8 +39,8 @@ class PrecisionPlan:
             elif self._is_candidate(node):
                 self._decide(node, pinned.get(node), ranges)
         for node in reversed(graph.nodes):
-            # Squares overflow first, so a multiplication with only float32 users stays in float32.
-            if node.target is acc_ops.mul and not any(user in self.low for user in node.users):
+            # Squares overflow first, so a multiplication with only float32 users stays in float32. So does a norm.
+            if node.target in (acc_ops.mul, acc_ops.group_norm) and not any(user in self.low for user in node.users):
                 self.low.discard(node)
 
     def _is_candidate(self, node: fx.Node) -> bool:
@@ -51,7 +51,11 @@ class PrecisionPlan:
             return True
         computed = [source for source in sources if source.op != "get_attr"]
         are_low = all(source in self.low and not source.meta.get("is_cast") for source in computed)
-        return op_classes.follows_operand_dtype(node) and bool(computed) and are_low
+        # A group norm is one kernel only without casts. It sums in float32, and a matmul would round its result anyway.
+        feeds_matmul = node.target is acc_ops.group_norm and all(
+            user.target in op_classes.MATMULS for user in node.users
+        )
+        return (feeds_matmul or op_classes.follows_operand_dtype(node)) and bool(computed) and are_low
 
     def _decide(self, node: fx.Node, pinned: str | None, ranges: Ranges | None) -> None:
         if reason := (pinned or fp32_by_design(node) or unsafe_constant(node, self.dtype)):
@@ -100,9 +104,23 @@ def mix_precision(module: AccModule, plan: PrecisionPlan) -> None:
         source = cast.all_input_nodes[0]
         if source in casts.widened:  # The model's own cast needs no detour through float32.
             cast.replace_input_with(source, casts.widened[source])
+    for projection in casts.widened.values():
+        _materialize_attention(projection)
     fold_constants(module)
     remove_dead_code(module.graph)
     module.recompile()
+
+
+def _materialize_attention(projection: fx.Node) -> None:
+    """Stores masked attention's result before a projection into a float32 residual stream, as in BERT.
+
+    Otherwise the masked rows are zeroed after the projection. That saves a kernel, but takes one more buffer, and the
+    float32 stream already needs more memory than a 16-bit one.
+    """
+    if projection.target is acc_ops.linear:
+        source = op_classes.matmul_operands(projection)[0]
+        if op_classes.view_chain(source)[-1].kwargs.get("attn_mask") is not None:
+            projection.update_kwarg("input", add_call(acc_ops.contiguous, source.meta["val"].dtype, source))
 
 
 class _Casts:
