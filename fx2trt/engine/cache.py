@@ -127,7 +127,7 @@ def entry_for(
     if settings.cache_dir is None:
         return None
     options = {field.name: getattr(settings, field.name) for field in dataclasses.fields(settings) if field.compare}
-    provenance = settings.provenance(device)  # It says which GPU "current" is.
+    provenance = settings.provenance(device)  # It resolves "current" to a compute capability.
     options.update(
         profiling_verbosity=int(verbosity), renames=renames, compute_capabilities=provenance.compute_capabilities
     )

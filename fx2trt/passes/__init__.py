@@ -1,6 +1,7 @@
 """Graph optimization passes that preserve results. The passes that lower precision are in `precision/`."""
 
 import functools
+from collections.abc import Callable
 
 from fx2trt.passes.batch_linears import batch_linears
 from fx2trt.passes.causal_mask import drop_constant_masks
@@ -18,10 +19,12 @@ from fx2trt.passes.legalize_float64 import narrow_scalar_doubles, truncate_doubl
 from fx2trt.passes.legalize_small_ints import widen_small_integers
 from fx2trt.passes.limit_nms import limit_nms
 from fx2trt.passes.mask_indices import mask_checked_indices
+from fx2trt.passes.merge_concatenations import merge_concatenations
 from fx2trt.passes.merge_reshapes import merge_reshape_chains
 from fx2trt.passes.prequantized.rewrite import keep_weights_quantized
 from fx2trt.passes.quantized_tensors import resolve_quantized_tensors
 from fx2trt.passes.shrink_masks import shrink_masks
+from fx2trt.passes.slice_writes import merge_slice_writes
 from fx2trt.tracer.ir.graph_utils import remove_dead_code
 from fx2trt.tracer.ir.module import AccModule
 
@@ -46,7 +49,8 @@ def optimize(
     """
     doubles = (truncate_doubles,) if truncate_double else (narrow_scalar_doubles, narrow_sinusoids)
     folds = (fold_constants, fold_batch_norms, drop_constant_masks)
-    merges = (merge_reshape_chains, fuse_gelus, functools.partial(fuse_qkv_projections, quantizes=quantizes))
+    fuse_qkv: Callable[[AccModule], None] = functools.partial(fuse_qkv_projections, quantizes=quantizes)
+    merges = (merge_reshape_chains, fuse_gelus, fuse_qkv)
     for rewrite in (
         resolve_quantized_tensors,
         read_counts_from_shapes,
@@ -56,6 +60,8 @@ def optimize(
         *folds,
         *merges,
         *((rewrite_cache_writes, drop_repeated_heads) if kv_caches else ()),
+        merge_slice_writes,
+        merge_concatenations,
         mask_checked_indices,
         *doubles,
         widen_small_integers,

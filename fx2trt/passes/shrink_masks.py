@@ -63,7 +63,7 @@ def _is_true(value: Any) -> bool:
     if value.target in _ANDS:
         return _is_true(value.kwargs["input"]) and _is_true(value.kwargs["other"])
     if value.target is acc_ops.ge:
-        return value.kwargs["other"] == 0 and _is_position(value.kwargs["input"])
+        return bool(value.kwargs["other"] == 0) and _is_position(value.kwargs["input"])
     return value.target is acc_ops.new_ones
 
 

@@ -92,7 +92,7 @@ def test_the_key_follows_graph_weights_shapes_settings_and_versions(model, trace
         "optimization_level": 1,
         "sparse_weights": True,
         "tactic_sources": 0,
-        "compute_capabilities": [],
+        "compute_capabilities": ["8.9"],
         **dict.fromkeys(
             ["hardware_compatible", "version_compatible", "weight_streaming", "require_user_allocation"], True
         ),
