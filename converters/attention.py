@@ -41,7 +41,7 @@ def scaled_dot_product_attention(
 
     is_fusible = _is_fusible(query, key, value)
     uses_layer = is_fusible and _fits_layer(query, key, mask)
-    uses_layer = uses_layer and (is_causal or not _prefers_matmuls(net, query, key)) and net.has(Feature.ATTENTION)
+    uses_layer = uses_layer and (is_causal or not _prefers_matmuls(net, query, key, mask)) and net.has(Feature.ATTENTION)
     # Releases without the V2 layer compute 16-bit causal attention incorrectly with 512 keys or more.
     # An explicit mask may select the same kernel, so those releases use matmuls and a softmax.
     uses_layer = uses_layer and (not is_causal or net.has(Feature.ATTENTION_V2))
@@ -76,10 +76,13 @@ def _fits_layer(query: Value, key: Value, mask: Value | None) -> bool:
     return mask is None or mask.dtype != torch.bool or mask.constant is not None or query.dims[1] != key.dims[1]
 
 
-def _prefers_matmuls(net: Builder, query: Value, key: Value) -> bool:
-    """Both forms become one fused kernel, but only for matmuls does it write in the layout that the next op reads."""
-    is_plain = query.dtype.itemsize == 2 and query.dims[1] == key.dims[1] and not key.is_kv_cache
-    return is_plain and net.has(Feature.ATTENTION_MATMULS)
+def _prefers_matmuls(net: Builder, query: Value, key: Value, mask: Value | None) -> bool:
+    """Both forms become one fused kernel, but only for matmuls does it write in the layout that the next op reads.
+
+    Matmuls fuse only with 16-bit scores, which are too coarse in bfloat16, or once a large mask is added to them.
+    """
+    is_precise = query.dtype == torch.float16 and (mask is None or mask.dtype == torch.bool)
+    return is_precise and query.dims[1] == key.dims[1] and not key.is_kv_cache and net.has(Feature.ATTENTION_MATMULS)
 
 
 def _scaled(net: Builder, query: Value, scale: Operand) -> Value:

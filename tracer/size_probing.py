@@ -85,15 +85,20 @@ def move_to_example(example: Example, module: AccModule) -> bool:
     return is_allowed and not _mismatch_at(example, module, shapes)
 
 
-def _mismatch_at(example: Example, module: AccModule, shapes: Sequence[Sequence[int]]) -> str | None:
-    """How the model differs from its graph for inputs of `shapes`, or None if they agree."""
+def _mismatch_at(
+    example: Example, module: AccModule, shapes: Sequence[Sequence[int]], *, needs_values: bool = False
+) -> str | None:
+    """How the model differs from its graph for inputs of `shapes`, or None if they agree.
+
+    With `needs_values`, a result that is empty or not finite counts as a difference, since it could hide one.
+    """
     reference = outputs_on_path if leaves_path(example, module, shapes) else _outputs_in_eager
     with reuse_matmuls(example.model) if reference is _outputs_in_eager else contextlib.nullcontext():
-        reason = _mismatch(module, reference(example, module, shapes))
+        reason = _mismatch(module, reference(example, module, shapes), needs_values)
     # Other data may take either branch of a `torch.cond`. One in which the model itself fails is ignored.
     for branch in (True, False) if not reason and any(isinstance(x, Conditional) for x in module.modules()) else ():
         with force_branch(branch):
-            if (other := _mismatch(module, reference(example, module, shapes))) not in (None, _FAILS):
+            if (other := _mismatch(module, reference(example, module, shapes), needs_values)) not in (None, _FAILS):
                 return other
     return reason
 
@@ -208,7 +213,8 @@ def _probe_in_groups(
     def fails(size: int, group: Sequence[sympy.Symbol]) -> bool:
         change = dict.fromkeys(group, size)
         shapes = constraints.shapes_at({**constraints.traced, **change})
-        return not _is_allowed(constraints, change) or bool(_mismatch_at(example, module, shapes))
+        # One size may make a result NaN or empty, as the variance of one row does, whatever the others do to it.
+        return not _is_allowed(constraints, change) or bool(_mismatch_at(example, module, shapes, needs_values=True))
 
     failing: list[Sizes] = []
     for size in (0, 1):
@@ -245,12 +251,14 @@ def _outputs_in_eager(example: Example, module: AccModule, shapes: Sequence[Sequ
     return None if outcome is None else (outcome[0], outcome[1].flat_outputs(module.signature))
 
 
-def _mismatch(module: AccModule, outcome: Reference) -> str | None:
+def _mismatch(module: AccModule, outcome: Reference, needs_values: bool) -> str | None:
     if outcome is None:
         return _FAILS
     tensors, expected = outcome
     if expected is None:
         return "its result has a different structure"
+    if needs_values and not all(x.numel() and x.isfinite().all() for x in tensors_in(expected)):
+        return "its result is empty or not finite"
     try:
         with eager_reference(tensors, module):
             watcher = _SizeWatcher(module)

@@ -121,7 +121,7 @@ class Feature(enum.Enum):
     ATTENTION = enum.auto()
     """The fused attention layer, `add_attention`."""
     ATTENTION_MATMULS = enum.auto()
-    """Unmasked or masked 16-bit attention needs fewer copies as matmuls and a softmax than as the attention layer."""
+    """Float16 attention needs fewer copies as matmuls and a softmax than as the attention layer."""
     ATTENTION_V2 = enum.auto()
     """The newer attention layer API, `add_attention_v2`."""
     COMPUTE_CAPABILITIES = enum.auto()

@@ -53,7 +53,9 @@ def _moves_rows(node: fx.Node) -> bool:
     if node.target is acc_ops.permute:
         return bool(kwargs["permutation"][-1] % len(after) == len(after) - 1)
     if node.target is acc_ops.roll:
-        return bool(kwargs["dims"]) and all(dim % len(after) != len(after) - 1 for dim in kwargs["dims"])
+        # A dynamic shift is a gather, on which the builder can fail after a matmul.
+        is_static = all(isinstance(shift, int) for shift in kwargs["shifts"])
+        return is_static and bool(kwargs["dims"]) and all(dim % len(after) != len(after) - 1 for dim in kwargs["dims"])
     if node.target is acc_ops.pad:
         return all(amount == 0 for amount in kwargs["pad"])
     return before[-1:] == after[-1:]

@@ -86,7 +86,8 @@ def _place_written(node: fx.Node) -> _Place | None:
     is_alike = len({(x.meta["val"].dtype, x.meta["val"].device) for x in (base, source)}) == 1
     if not (is_alike and is_mergeable(node)):
         return None
-    return _place(base, node.kwargs["dim"], slice(*(node.kwargs[name] for name in ("start", "stop", "step"))))
+    place = _place(base, node.kwargs["dim"], slice(*(node.kwargs[name] for name in ("start", "stop", "step"))))
+    return place if place and shape_of(source)[place.axis] == len(place.positions) else None
 
 
 def _place(tensor: fx.Node, dim: Any, index: Any) -> _Place | None:

@@ -61,6 +61,15 @@ def test_sizes_of_one_that_change_the_result_are_rejected():
     assert probes < 2 * COUNT
 
 
+@pytest.mark.parametrize("hide", [lambda x: x.var(), lambda x: x[1:].sum() + x.new_zeros(len(x) - 1, 1)[:1]])
+def test_a_nan_or_empty_result_hides_no_other_size(hide):
+    def model(*tensors):
+        return bool(tensors[5].shape[0] == 1) + sum(hide(x) for x in tensors if x is not tensors[5])
+
+    sizes, _ = trace_batches(model)
+    assert sizes.rejection_reason([(1 if i == 5 else 3,) for i in range(COUNT)])
+
+
 def signature_of(function, *inputs):
     return trace_example(Example(as_module(function), inputs)).signature
 

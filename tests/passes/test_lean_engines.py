@@ -98,6 +98,16 @@ class TestDelayedTransposes:
         lowered.update_weights(model.state_dict())
         torch.testing.assert_close(lowered(largest := x.sample(2)), model(largest), atol=1e-4, rtol=1e-4)
 
+    def test_a_roll_by_a_dynamic_shift_stays(self):
+        weight, bias = torch.randn(4, 6), torch.randn(4)
+
+        def model(x):
+            rolled = F.layer_norm(x, [6]).roll(x.shape[0] // 2, 1)
+            return F.linear(rolled.transpose(0, 1), weight, bias).reshape(-1, 2, 2, 2) * 2
+
+        lowered = lower_to_trt(as_module(model), [torch.randn(3, 4, 6)], max_batch_size=8, device="cpu")
+        torch.testing.assert_close(lowered(x := torch.randn(5, 4, 6)), model(x))
+
     def test_a_split_model_keeps_the_tensors_between_its_engines(self, monkeypatch):
         monkeypatch.setattr(pipeline.passes, "delay_transposes", lambda _: pytest.fail("It ran."))
         model = nn.Sequential(nn.Linear(4, 4), nn.Tanh()).eval()
@@ -230,6 +240,14 @@ def test_fully_masked_rows_are_zero_before_the_bias(mask_heads, merge):
     model = as_module(lambda x, mask: F.linear(merge(attend(x, x, x, mask)), weight, bias))
     x = torch.randn(2, 2, 4, 4)
     torch.testing.assert_close(lower_to_trt(model, [x, mask], device="cpu", verify=False)(x, mask), model(x, mask))
+
+
+@pytest.mark.parametrize(("dtype", "mask"), [(torch.half, -1e4), (torch.half, -65504.0), (torch.bfloat16, None)])
+def test_attention_keeps_its_layer_where_16_bit_scores_are_too_coarse(dtype, mask):
+    inputs = [(torch.randn(1, 2, 8, 16) + mean).to(dtype) for mean in (6, -6, 0)]
+    inputs += [torch.full((1, 1, 1, 8), mask, dtype=dtype)] if mask else []
+    lowered = lower_to_trt(as_module(attend), inputs, device="cpu", verify=False)
+    torch.testing.assert_close(lowered(*inputs), attend(*inputs), atol=3e-2, rtol=0)
 
 
 @only_rtx

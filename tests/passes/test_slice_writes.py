@@ -41,6 +41,14 @@ def test_strided_writes_are_one_gather():
     assert ops_left(model, torch.randn(2, 6)) == Counter(new_ones=1, mul=3, cat=1, index_select=1)
 
 
+def test_strided_writes_of_a_slice_of_a_dynamic_batch():
+    def model(x):
+        return x.new_zeros(8, 2).slice_scatter(x[:4], 0, 0, 8, 2).slice_scatter(x[:4] * 2, 0, 1, 8, 2)
+
+    lowered = lower_to_trt(Function(model), [torch.randn(5, 2)], max_batch_size=8, device="cpu")
+    assert_close(lowered(x := torch.randn(6, 2)), model(x))
+
+
 def test_reads_of_everything_so_far_keep_the_graph_linear():
     def model(x):
         out = x.clone()

@@ -225,6 +225,27 @@ def test_a_custom_op_gets_contiguous_tensors():
     assert_same(lower(model, randn(3, 4), device="cpu", min_acc_module_size=9), model, randn(4, 3).T)
 
 
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda y: y[:, 1:3].as_strided((2, 2), (1, 1)),
+        lambda y: y[1:].as_strided((2, 2), (1, 1), 0),
+        lambda y: y.split(2, 1)[1].t().as_strided((3,), (1,)),
+        lambda y: y[:, 1:3].as_strided_scatter(y[:2, :2], (2, 2), (2, 1), 1),
+    ],
+)
+def test_as_strided_reads_the_memory_around_a_view(read):
+    def model(x):
+        return read(x * 2) + 1
+
+    assert_same(lower(model, randn(3, 4), device="cpu", min_acc_module_size=1), model, randn(3, 4))
+
+
+def test_as_strided_around_a_view_of_a_transposed_result_is_refused():
+    with pytest.raises(UnsupportedError, match="as_strided can't be lowered.*contiguous"):
+        lower(lambda x: (x.t() * 2)[:2].as_strided((3,), (1,)), randn(3, 4), device="cpu")
+
+
 def test_outputs_share_memory_with_nothing():
     model = Sandwich()
     lowered = lower(

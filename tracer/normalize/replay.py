@@ -90,6 +90,7 @@ class _Replay:
             raise UnsupportedError("The model neither takes nor returns a tensor, so there is nothing to lower.")
         self._recorder = Recorder(self._fake_mode, ranges)
         self._data_dependent_symbols: set[sympy.Symbol] = set()
+        self._values: dict[fx.Node, Any] = {}
 
     def run(self, parameters: Parameters) -> Normalized:
         program, recorder = self._captured.program, self._recorder
@@ -153,7 +154,8 @@ class _Replay:
         return Normalized(recorder, signature, [tensors[str(spec.target)].detach().clone() for spec in state])
 
     def _replay(self, graph: fx.Graph, inputs: Sequence[Any]) -> Any:
-        values: dict[fx.Node, Any] = dict(zip(inputs_of(graph), inputs, strict=True))
+        values = self._values
+        values.update(zip(inputs_of(graph), inputs, strict=True))
         for node in graph.nodes:
             if node.op == "get_attr":
                 values[node] = attribute_of(node)
@@ -206,10 +208,24 @@ class _Replay:
                 writes = isinstance(refusal, NeedsFunctionalization) or schema_of(op).is_mutable
                 if writes and not self._captured.is_functional:
                     raise NeedsFunctionalization(str(refusal)) from refusal
+                if _addresses_memory(node):
+                    args = (self._view_in_pytorch(node.all_input_nodes[0], str(refusal)), *args[1:])
                 self._keep(op, args, kwargs, expected).meta["refusal"] = str(refusal)
         elif needs_node(op, expected):
             self._keep(op, args, kwargs, expected)
         return expected
+
+    def _view_in_pytorch(self, view: fx.Node, refusal: str) -> torch.Tensor:
+        """Takes `view` again as a fallback op, since an engine would return it without the memory around it."""
+        owner, value = view, self._values[view]
+        while owner.all_input_nodes and _shares_memory(self._values[owner.all_input_nodes[0]], value):
+            owner = owner.all_input_nodes[0]
+        if not isinstance(whole := self._values[owner], torch.Tensor) or not whole.is_contiguous():
+            raise UnsupportedError(f"as_strided can't be lowered: {refusal}.{self._recorder.origin.cite()}")
+        layout = list(value.shape), list(value.stride()), value.storage_offset()
+        again = whole.as_strided(*layout)
+        self._keep(aten.as_strided.default, (whole, *layout), {}, again).meta["refusal"] = refusal
+        return again
 
     def _bounds_a_size(self, node: fx.Node) -> bool:
         """Whether `node` asserts a range for an `item()` that becomes a size. Engines are built for that range."""
@@ -326,11 +342,17 @@ def _is_runtime_value(source: object) -> bool:
 
 def _stride_dependent_inputs(graph: fx.Graph, inputs: Sequence[torch.Tensor]) -> tuple[int, ...]:
     """The positions of the inputs on whose strides the result depends."""
-    calls = [
-        node for node in graph.nodes if node.op == "call_function" and str(node.target).startswith("aten.as_strided")
-    ]
-    storages = [node.all_input_nodes[0].meta["val"].untyped_storage() for node in calls]
-    return tuple(index for index, x in enumerate(inputs) if any(x.untyped_storage() is each for each in storages))
+    views = [node.all_input_nodes[0].meta["val"] for node in graph.nodes if _addresses_memory(node)]
+    return tuple(index for index, x in enumerate(inputs) if any(_shares_memory(view, x) for view in views))
+
+
+def _addresses_memory(node: fx.Node) -> bool:
+    return node.op == "call_function" and str(node.target).startswith("aten.as_strided")
+
+
+def _shares_memory(value: Any, tensor: torch.Tensor) -> bool:
+    """Whether `value`, a tensor or the list that `split` returns, has the storage of `tensor`."""
+    return any(x.untyped_storage() is tensor.untyped_storage() for x in tensors_in(value))
 
 
 def _origin(node: fx.Node) -> Origin:
