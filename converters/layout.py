@@ -89,7 +89,7 @@ def roll(net: Builder, *, input: Value, shifts: Sequence[Size], dims: Sequence[i
 
 @tensorrt_converter(acc_ops.contiguous)
 def contiguous(net: Builder, *, input: Value) -> Value:
-    return net.wrap(input.trt) if input.zeroed_from else input
+    return input
 
 
 @tensorrt_converter(acc_ops.cat)

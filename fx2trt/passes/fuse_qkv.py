@@ -50,8 +50,10 @@ def _is_read_in_place(linears: Sequence[fx.Node]) -> bool:
     if len(readers) != 1 or any(node.target is not acc_ops.permute for node in transposes):
         return False
     (reader,) = readers
-    is_attention = reader.target is acc_ops.scaled_dot_product_attention and is_mergeable(reader)
-    return is_attention and not (reader.kwargs["is_causal"] or len(set(map(shape_of, linears))) > 1 or refusal(reader))
+    if reader.target is not acc_ops.scaled_dot_product_attention or not is_mergeable(reader) or refusal(reader):
+        return False
+    adds_mask = reader.kwargs["attn_mask"] is not None and operand(reader, "attn_mask").meta["val"].is_floating_point()
+    return not (reader.kwargs["is_causal"] or adds_mask) and len(set(map(shape_of, linears))) == 1
 
 
 def _is_mutable(linear: fx.Node) -> bool:

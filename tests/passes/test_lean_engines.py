@@ -266,9 +266,25 @@ def test_logits_of_an_odd_vocabulary_are_cropped_and_cast_by_one_kernel():
     assert len(kernels_of(model, torch.randn(2, 16, 64), lower_precision="fp16")) == 3
 
 
-@pytest.mark.parametrize(("activation", "dtype"), [(nn.Identity(), torch.float16), (nn.SiLU(), torch.float32)])
-def test_a_group_norm_is_in_16_bits_only_right_before_a_convolution(activation, dtype):
-    model = nn.Sequential(nn.Conv1d(4, 4, 1), nn.GroupNorm(2, 4), activation, nn.Conv1d(4, 4, 1))
-    traced = trace_example(Example(model, [torch.randn(1, 4, 3)], None))
-    (norm,) = nodes_of(apply_precision(traced, "fp16", [], overflow_guard=False).module.graph, acc_ops.group_norm)
+def mixed(model, x, precision="fp16", keep_fp32=()):
+    traced = trace_example(Example(model, [x], None))
+    return apply_precision(traced, precision, [[x]], model=model, keep_fp32=keep_fp32).module
+
+
+@pytest.mark.parametrize(("after", "dtype"), [(nn.SiLU(), torch.float16), (nn.Softmax(1), torch.float32)])
+def test_a_group_norm_is_in_16_bits_between_ops_that_are(after, dtype):
+    model = nn.Sequential(nn.Conv1d(4, 4, 1), nn.GroupNorm(2, 4), after, nn.Conv1d(4, 4, 1))
+    (norm,) = nodes_of(mixed(model, torch.randn(1, 4, 3)).graph, acc_ops.group_norm)
     assert norm.meta["val"].dtype == dtype
+
+
+@pytest.mark.parametrize(
+    ("options", "copies"), [({}, 1), ({"precision": "bf16"}, 2), ({"keep_fp32": [nn.LayerNorm]}, 2)]
+)
+def test_a_normalized_residual_stream_is_stored_once(options, copies):
+    model, x = nn.TransformerEncoderLayer(8, 2, 8).eval(), torch.randn(3, 2, 8)
+    module = mixed(model, x, **options)
+    first, last = nodes_of(module.graph, acc_ops.layer_norm)
+    assert len(first.users) == copies
+    assert last.kwargs["input"].meta["val"].dtype == torch.float32
+    torch.testing.assert_close(module(x), model(x), atol=5e-2, rtol=0)

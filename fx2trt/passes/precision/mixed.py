@@ -11,7 +11,7 @@ from fx2trt.passes import op_classes
 from fx2trt.passes.constant_folding import fold_constants
 from fx2trt.passes.precision.masks import MaskSaturation
 from fx2trt.passes.precision.overflow import Ranges, unsafe_constant
-from fx2trt.passes.retyping import add_call, add_cast, dequantizes, dtype_of, value_operands
+from fx2trt.passes.retyping import add_cast, dequantizes, dtype_of, value_operands
 from fx2trt.tracer import acc_ops
 from fx2trt.tracer.ir.graph_utils import calls_in, is_part_of_tuple, remove_dead_code
 from fx2trt.tracer.ir.meta import describe
@@ -27,7 +27,7 @@ class PrecisionPlan:
     def __init__(
         self, graph: fx.Graph, dtype: torch.dtype, pinned: Mapping[fx.Node, str], ranges: Ranges | None
     ) -> None:
-        self.dtype = dtype
+        self.dtype, self.pinned = dtype, pinned
         self.low: set[fx.Node] = set()
         self.kept: dict[fx.Node, str] = {}
         self.out_of_range: list[fx.Node] = []
@@ -51,11 +51,9 @@ class PrecisionPlan:
             return True
         computed = [source for source in sources if source.op != "get_attr"]
         are_low = all(source in self.low and not source.meta.get("is_cast") for source in computed)
-        # A group norm is one kernel only without casts. It sums in float32, and a matmul would round its result anyway.
-        feeds_matmul = node.target is acc_ops.group_norm and all(
-            user.target in op_classes.MATMULS for user in node.users
-        )
-        return (feeds_matmul or op_classes.follows_operand_dtype(node)) and bool(computed) and are_low
+        # A group norm is one kernel only without casts. Its statistics are in float32 either way.
+        follows_operands = node.target is acc_ops.group_norm or op_classes.follows_operand_dtype(node)
+        return follows_operands and bool(computed) and are_low
 
     def _decide(self, node: fx.Node, pinned: str | None, ranges: Ranges | None) -> None:
         if reason := (pinned or fp32_by_design(node) or unsafe_constant(node, self.dtype)):
@@ -104,39 +102,41 @@ def mix_precision(module: AccModule, plan: PrecisionPlan) -> None:
         source = cast.all_input_nodes[0]
         if source in casts.widened:  # The model's own cast needs no detour through float32.
             cast.replace_input_with(source, casts.widened[source])
-    for projection in casts.widened.values():
-        _materialize_attention(projection)
+    if plan.dtype == torch.float16:  # bfloat16 has too few digits for a residual stream.
+        for norm in module.graph.find_nodes(op="call_function", target=acc_ops.layer_norm):
+            _share_rounded_result(norm, casts, plan)
     fold_constants(module)
     remove_dead_code(module.graph)
     module.recompile()
 
 
-def _materialize_attention(projection: fx.Node) -> None:
-    """Stores masked attention's result before a projection into a float32 residual stream, as in BERT.
+def _share_rounded_result(norm: fx.Node, casts: "_Casts", plan: PrecisionPlan) -> None:
+    """Lets a residual add read the float16 copy of a norm's result that a matmul reads, as in BERT.
 
-    Otherwise the masked rows are zeroed after the projection. That saves a kernel, but takes one more buffer, and the
-    float32 stream already needs more memory than a 16-bit one.
+    The engine then stores only that copy. The add and the next norm still compute in float32.
     """
-    if projection.target is acc_ops.linear:
-        source = op_classes.matmul_operands(projection)[0]
-        if op_classes.view_chain(source)[-1].kwargs.get("attn_mask") is not None:
-            projection.update_kwarg("input", add_call(acc_ops.contiguous, source.meta["val"].dtype, source))
+    if norm in plan.pinned or not (rounded := casts.made.get(norm)):
+        return
+    for user in list(norm.users):
+        is_residual = user.target is acc_ops.add and any(source in casts.widened for source in user.all_input_nodes)
+        if is_residual and user not in plan.pinned:
+            user.replace_input_with(norm, add_cast(rounded, torch.float32))
 
 
 class _Casts:
     """Inserts casts, at most one for each value."""
 
     def __init__(self) -> None:
-        self._made: dict[fx.Node, fx.Node] = {}
+        self.made: dict[fx.Node, fx.Node] = {}
         self.widened: dict[fx.Node, fx.Node] = {}
         """The source of each cast to float32."""
 
     def to(self, source: fx.Node, dtype: torch.dtype) -> fx.Node:
         if dtype_of(source) == dtype:
             return source
-        if source not in self._made:
-            self._made[source] = self._make(source, dtype)
-        return self._made[source]
+        if source not in self.made:
+            self.made[source] = self._make(source, dtype)
+        return self.made[source]
 
     def _make(self, source: fx.Node, dtype: torch.dtype) -> fx.Node:
         if dequantizes(source):  # A cast after a DQ node would keep TensorRT from fusing it.

@@ -67,7 +67,8 @@ def test_norms_softmax_and_sums_keep_their_precision(lower, layers, types, preci
         precision=precision,
     )
     assert set(types(*MATMULS)) == {LOW[precision]}
-    in_attention = backend.has(backend.Feature.ATTENTION_MATMULS)  # Otherwise that softmax is no layer of its own.
+    # Otherwise attention's softmax is no layer of its own.
+    in_attention = precision == "fp16" and backend.has(backend.Feature.ATTENTION_MATMULS)
     assert types("NORMALIZATION", "SOFTMAX", "REDUCE", "CUMULATIVE") == ["FLOAT"] * (5 + in_attention)
     results = {layer.output for layer in layers("CAST")}
     assert not any(layer.input() in results for layer in layers("CAST"))
