@@ -4,7 +4,6 @@ import collections
 import contextlib
 import gc
 import inspect
-import sys
 import types
 from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
@@ -25,10 +24,10 @@ from fx2trt.core.object_graph import (
     per_class,
 )
 from fx2trt.tracer.eager.example import Example
+from fx2trt.tracer.ir.origin import NOT_THE_MODEL
 from fx2trt.tracer.torch_compat.api import FakeTensor
 
 _FAKES = (FakeTensor, torch.SymInt, torch.SymFloat, torch.SymBool)
-_NOT_THE_MODEL = frozenset({"torch", "fx2trt", "sympy", *sys.stdlib_module_names}) - {"__main__"}
 
 _active: ContextVar["Caches | None"] = ContextVar("caches", default=None)
 
@@ -163,7 +162,7 @@ def clean_caches() -> None:
 
 
 def is_model_code(module_name: object) -> bool:
-    return str(module_name).partition(".")[0] not in _NOT_THE_MODEL
+    return str(module_name).partition(".")[0] not in NOT_THE_MODEL
 
 
 @per_class

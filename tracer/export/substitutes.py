@@ -92,6 +92,14 @@ def _dropout(
     return None if training and train and p else input
 
 
+def _deepcopy(input: torch.Tensor, memo: dict[Any, Any]) -> torch.Tensor | None:
+    """Traces `copy.deepcopy` of a tensor, as in a cache, for which torch would read the memory of a fake one."""
+    storage = input.untyped_storage()
+    if memo.setdefault(("storage", id(storage)), (storage, input))[1] is not input:
+        return None  # The two copies would have to share memory too.
+    return input.clone()
+
+
 def _cudnn_sampler(hide: Hide, input: torch.Tensor, grid: torch.Tensor) -> torch.Tensor:
     """Traces `cudnn_grid_sampler`, which has no meta kernel, as `F.grid_sample`."""
     return F.grid_sample(input, grid, align_corners=True)
@@ -116,6 +124,7 @@ SUBSTITUTES.update(
         ),
         **dict.fromkeys((torch.take_along_dim, torch.Tensor.take_along_dim), _inlined(_take_along_dim)),
         **dict.fromkeys((F.dropout, torch.dropout, aten.dropout.default), _inlined(_dropout)),
+        torch.Tensor.__deepcopy__: _inlined(_deepcopy),
         F.max_pool1d: _max_pool1d,
         torch.max_pool1d: _max_pool1d,
         F.avg_pool1d: _global_pool(F.adaptive_avg_pool1d, 1),

@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 import traceback
 import weakref
 from collections.abc import Iterable
@@ -15,7 +16,7 @@ from fx2trt.tracer.torch_compat.api import GENERATED_FILE_PREFIX
 
 REDIRECT_FILE = "<fx2trt redirect>"
 _FRAME = re.compile(r'File "(?P<file>[^"]+)", line (?P<line>\d+)')
-_LIBRARIES = ("torch", "fx2trt", "sympy", "contextlib", "functools")
+NOT_THE_MODEL = frozenset({"torch", "fx2trt", "sympy", *sys.stdlib_module_names}) - {"__main__"}
 _LIBRARY_DIRECTORIES = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, os.path.dirname(__file__)))
 
 
@@ -59,7 +60,7 @@ def origin_in_frames(frames: Iterable[tuple[FrameType, int]]) -> Origin:
             break
         if file.startswith(GENERATED_FILE_PREFIX):
             return _origin_in_generated_code(frame, line)
-        if module.partition(".")[0] not in _LIBRARIES and file != REDIRECT_FILE:
+        if module.partition(".")[0] not in NOT_THE_MODEL and file != REDIRECT_FILE:
             return Origin(file, line)
         if not fallback.file and module.startswith("torch.nn.") and frame.f_code.co_name == "forward":
             fallback = Origin(file, line)

@@ -19,9 +19,8 @@ from fx2trt.tracer.eager.matmul_reuse import is_large, skip_repeated_matmuls
 from fx2trt.tracer.eager.model_copy import independent_copy
 from fx2trt.tracer.eager.property_reads import Observation, PropertyReads
 from fx2trt.tracer.eager.shared_weights import SharedWrite
+from fx2trt.tracer.ir.origin import NOT_THE_MODEL
 from fx2trt.tracer.state.data_flow import INPUT, DataFlow, Formula, MemoryReads, NeedsValues
-
-_NOT_THE_MODEL = {"torch", "fx2trt", *sys.stdlib_module_names}
 
 
 @dataclass(frozen=True)
@@ -159,7 +158,7 @@ class Trials:
         def step(frame: FrameType, event: str, _: object) -> Any:
             nonlocal last
             package = str(frame.f_globals.get("__name__")).partition(".")[0]
-            if not watched or package in _NOT_THE_MODEL or package.startswith("namedtuple_"):
+            if not watched or package in NOT_THE_MODEL or package.startswith("namedtuple_"):
                 return None
             for path, (twin, before, summarized) in list(watched.items()):
                 if (value := value_at(twin, path)) is not before or summary(value) != summarized:
