@@ -1,7 +1,9 @@
 """Finds out what a transformers model keeps in its cache, and refuses one that the engines could not follow."""
 
+import contextlib
 import copy
 import inspect
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +25,18 @@ _ADVICE = "fx2trt.accelerate may still put parts of it on engines."
 
 def unsupported(model: Any, reason: str) -> UnsupportedError:
     return UnsupportedError(f"{type(model).__name__} can't be lowered for generation: {reason}. {_ADVICE}")
+
+
+@contextlib.contextmanager
+def refusing(model: Any, when: str) -> Iterator[None]:
+    """Turns an error in the code of `model` into an UnsupportedError, which says `when` it was raised."""
+    try:
+        yield
+    except (UnsupportedError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        message = str(error).partition("\n")[0].removesuffix(".")
+        raise unsupported(model, f"{when} it raises {type(error).__name__}: {message}") from error
 
 
 def language_model(model: Any) -> Any:
@@ -52,7 +66,7 @@ def position_limit(config: Any, *, of_encoder: bool = False) -> int | None:
     """The most tokens that the model has positions for, or None if it computes any position in the same way."""
     config = config.get_text_config(encoder=True) if of_encoder else config.get_text_config(decoder=True)
     names = ["max_position_embeddings", "max_source_positions" if of_encoder else "max_target_positions"]
-    limit = next((getattr(config, name) for name in names if getattr(config, name, None)), None)
+    limit = next((getattr(config, name) for name in names if (getattr(config, name, None) or 0) > 0), None)
     if not (rope := getattr(config, "rope_parameters", None)):
         return limit
     # Dynamic scaling and LongRoPE change their frequencies past a length, which invalidates the cached keys.

@@ -15,6 +15,7 @@ from fx2trt.generation.architecture import (
     example_prompt,
     language_model,
     position_limit,
+    refusing,
     rehearsal_copy,
     settings_of,
     unsupported,
@@ -53,12 +54,11 @@ def lower(
 def _lower(original: Any, request: Request, options: LoweringOptions) -> GenerationModel:
     model, graph = rehearsal_copy(original), options.graph
     lengths = min(request.max_length, _EXAMPLE_LENGTH), min(request.max_input_length, _EXAMPLE_LENGTH - 2)
-    prompt = example_prompt(model, min(request.max_batch_size, 2), *lengths)
+    with refusing(original, "in PyTorch"):
+        prompt = example_prompt(model, min(request.max_batch_size, 2), *lengths)
+        found = _checked_architecture(model, prompt, request)
     with eager_reference(list(prompt.values()), model):
-        found = Architecture.of(model, prompt)
-        own_dtype = found.cache[0].dtype
-        Rehearsal(model, found, request, own_dtype).check(prompt)
-        rehearsal = Rehearsal(model, found, request, _cache_dtype(own_dtype, graph))
+        rehearsal = Rehearsal(model, found, request, _cache_dtype(found.cache[0].dtype, graph))
         examples = rehearsal.example_calls(prompt)
         additional = rehearsal.calls_for(graph.additional_inputs, "additional_inputs")
         calibrates = graph.calibration_inputs is not None
@@ -76,6 +76,15 @@ def _lower(original: Any, request: Request, options: LoweringOptions) -> Generat
         if lowered[name].state:
             raise unsupported(original, "it keeps state outside of its KV cache")
     return assemble(settings_of(original, found), lowered["decoder"], lowered.get("encoder"))
+
+
+def _checked_architecture(model: Any, prompt: dict[str, torch.Tensor], request: Request) -> Architecture:
+    with eager_reference(list(prompt.values()), model):
+        found = Architecture.of(model, prompt)
+        rehearsal = Rehearsal(model, found, request, found.cache[0].dtype)
+        rehearsal.check(prompt)
+        rehearsal.check_windows(prompt)
+    return found
 
 
 def _request(model: Any, max_batch_size: int, max_length: int | None, max_input_length: int | None) -> Request:

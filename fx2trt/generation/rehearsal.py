@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import GenerationMixin, LogitsProcessorList
+from transformers import DynamicCache, GenerationMixin, LogitsProcessorList
 
 from fx2trt.core.tolerance import TOLERANCES, relative_error
 from fx2trt.errors import InputError
 from fx2trt.generation import steps
-from fx2trt.generation.architecture import Architecture, settings_of, unsupported
+from fx2trt.generation.architecture import Architecture, refusing, settings_of, unsupported
 from fx2trt.generation.specs import Request
+from fx2trt.runtime.generation.cache import KVCache
 from fx2trt.runtime.generation.settings import assemble
 from fx2trt.runtime.generation.sizes import Sizes
 
@@ -21,6 +22,8 @@ Calls = dict[str, list[tuple[Any, ...]]]
 
 _CHECKED_TOKENS = 3
 _CALIBRATED_TOKENS = 16
+_CONSPICUOUS = 1e4
+"""A cached value that changes the logits even as one of thousands of tokens, and that float16 can hold."""
 
 
 class Rehearsal:
@@ -32,7 +35,7 @@ class Rehearsal:
         if model.config.is_encoder_decoder:
             decoder = steps.CrossDecoder(model, found.encoder_width)
             self.parts = {"encoder": steps.Encoder(model, dtype), "decoder": decoder}
-        self._original = model
+        self._original, self._tolerance = model, TOLERANCES.get(model.dtype, 1e-3)
         self._model = assemble(settings_of(model, found), **self.parts, sizes=Sizes.from_specs(self.specs))
 
     def example_calls(self, prompt: Mapping[str, Tensor]) -> Calls:
@@ -105,12 +108,27 @@ class Rehearsal:
             prompt["attention_mask"] = torch.ones_like(prompt[name])
             prompt["attention_mask"][1:, : prompt[name].shape[1] // 2] = 0
         expected = _logits(original, prompt, tokens, count)
-        try:
+        with refusing(original, "with a static cache"):
             actual = _logits(self._model, prompt, tokens, count)
-        except Exception as error:
-            raise unsupported(original, f"with a static cache it raises {type(error).__name__}: {error}") from error
-        if (difference := relative_error(actual, expected)) > TOLERANCES.get(original.dtype, 1e-3):
+        if (difference := relative_error(actual, expected)) > self._tolerance:
             raise unsupported(original, f"with a static cache its logits are off by {difference:.1e} of their scale")
+
+    def check_windows(self, prompt: Mapping[str, Tensor]) -> None:
+        """Raises UnsupportedError if a layer attends to a token that its own sliding cache would have dropped."""
+        config = self._original.config
+        prefix = "decoder_" * config.is_encoder_decoder
+        step = {name: tensor for name, tensor in prompt.items() if name != f"{prefix}attention_mask"}
+        step[f"{prefix}input_ids"] = prompt[f"{prefix}input_ids"][:, :1]
+        windows = [getattr(layer, "sliding_window", None) for layer in DynamicCache(config=config).layers]
+        for window in sorted({size for size in windows if size and size < self._model.max_length}):
+            cache, call = KVCache(length=window), _with_positions(step, window)
+            expected = self._model(**call, cache=cache).logits
+            for layer, size in zip(cache.layers, windows, strict=False):
+                layer.values[:, :, 0] = _CONSPICUOUS * (size == window)
+            cache.length = window
+            if relative_error(self._model(**call, cache=cache).logits, expected) > self._tolerance:
+                reason = f"its mask lacks its sliding window, so it would differ past max_length={window}"
+                raise unsupported(self._original, reason)
 
 
 def _with_positions(prompt: dict[str, Any], start: int = 0) -> dict[str, Any]:

@@ -180,6 +180,8 @@ _LONG_ROPE |= {"short_factor": [1.0] * 4, "long_factor": [2.0] * 4}
         (lambda: tiny.causal("llama").model, {}, InputError, "has `generate`, .* not a LlamaModel"),
         (lambda: tiny.causal("mamba"), {}, UnsupportedError, "not only keys and values"),
         (lambda: Forgetful(tiny.causal("llama").config), {}, UnsupportedError, "its logits are off"),
+        (lambda: tiny.causal("moshi", sliding_window=12, ffn_dim=48), {}, UnsupportedError, "past max_length=12"),
+        (lambda: tiny.causal("xlstm", num_blocks=1), {}, UnsupportedError, "in PyTorch it raises"),
         (lambda: tiny.causal("gpt2", n_positions=8), {"max_length": 9}, InputError, "max_length is 9, .* up to 8"),
         (lambda: tiny.causal("llama", rope_parameters=_LONG_ROPE), {"max_length": 9}, InputError, "up to 8"),
         (lambda: tiny.causal("llama"), {"max_batch_size": 0}, InputError, "max_batch_size is 0"),
