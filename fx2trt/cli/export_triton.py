@@ -62,12 +62,16 @@ def _check_options(options: argparse.Namespace, name: str) -> None:
         raise InputError(
             f"{name!r} is not a valid model directory name. Pass --name, with letters, digits and _ . - only."
         )
+    if options.backend == "python" and not name.isascii():
+        raise InputError(f"{name!r} is not ASCII, so a server in the C locale can't import it. Pass another --name.")
     if options.model_version < 1:
         raise InputError(f"--model-version is {options.model_version}; it must be at least 1.")
     if not 0 <= (options.max_queue_delay or 0) < 2**64:
         raise InputError(f"--max-queue-delay is {options.max_queue_delay}; it must be a number of microseconds.")
     if options.backend != "python" and (options.allow_ops or options.modules or options.allow_host_code):
         raise InputError("--allow-ops, --import and --allow-host-code need --backend python.")
+    if options.assume_independent and not options.batching:
+        warn("--assume-independent has no effect without batching.", NoEffectWarning)
     for module in options.modules:
         if not all(map(str.isidentifier, module.split("."))):
             raise InputError(f"--import has {module!r}, which is not the name of a module, such as mylib.ops.")

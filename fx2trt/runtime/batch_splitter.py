@@ -99,7 +99,7 @@ def _obstacle(module: LoweredModule, assume_independent: bool) -> str | None:
 
 
 def _piece_count(trace: LoweredModule, tensors: Sequence[torch.Tensor]) -> int:
-    """How many calls the batch takes at the largest size that a profile allows, or 0 if none has the other sizes."""
+    """The fewest pieces, of sizes that differ by at most one, that all fit a profile, or 0 if there are none."""
     specs, axes = list(trace.input_specs.values()), _batching(trace).inputs
     if any(tensor.ndim != len(spec.shape) for tensor, spec in zip(tensors, specs, strict=True)):
         return 0
@@ -107,22 +107,27 @@ def _piece_count(trace: LoweredModule, tensors: Sequence[torch.Tensor]) -> int:
     batch, *others = (tensors[index].shape[axis] for index, axis in batched)
     if any(other != batch for other in others):
         return 0
-    limits = [0]
-    for profile in range(count_profiles(specs)):
+    allowed = []
+    for profile in range(count_profiles(specs) or 1):
         ranges, shapes = [spec.range_in(profile) for spec in specs], [list(tensor.shape) for tensor in tensors]
-        limit = min(ranges[index][2][axis] for index, axis in batched)
+        least = max(ranges[index][0][axis] for index, axis in batched)
+        most = min(ranges[index][2][axis] for index, axis in batched)
         for index, axis in batched:
-            shapes[index][axis] = limit
-        if all(map(within, shapes, ranges)):
-            limits.append(limit)
-    return max(limits) and -(-batch // max(limits))
+            shapes[index][axis] = most
+        if most and all(map(within, shapes, ranges)):
+            allowed.append(range(least, most + 1))
+    for count in range(1, batch + 1) if allowed else ():
+        if all(any(size in sizes for sizes in allowed) for size in (batch // count, -(-batch // count))):
+            return count
+    return 0
 
 
 def _describe_misfit(trace: LoweredModule, tensors: Sequence[torch.Tensor]) -> str:
     specs = trace.input_specs
+    profiles = range(count_profiles(list(specs.values())) or 1)
     lines = (
         f"{name} has shape {tuple(tensor.shape)}, and a piece must be "
-        + " or ".join(format_range(spec.range_in(profile)) for profile in range(count_profiles(list(specs.values()))))
+        + " or ".join(format_range(spec.range_in(profile)) for profile in profiles)
         for (name, spec), tensor in zip(specs.items(), tensors, strict=True)
     )
     note = " The inputs must also agree on the batch size." if len(specs) > 1 else ""

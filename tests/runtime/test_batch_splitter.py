@@ -67,6 +67,29 @@ def test_each_form_of_call_is_split():
     assert_close((splitter(x), splitter(x, bias=-x)), (model(x), model(x, -x)))
 
 
+def test_the_pieces_respect_the_smallest_batch():
+    def splitter(*batches):
+        ranges = [((low, 3), (high, 3), (high, 3)) for low, high in batches]
+        specs = [fx2trt.InputTensorSpec.from_ranges(ranges, torch.float32)]
+        return BatchSplitter(lower(nn.ReLU(), x[:8], input_specs=specs, max_batch_size=None))
+
+    x = torch.randn(9, 3)
+    assert_close(splitter((2, 3), (6, 8))(x), x.relu())
+    with pytest.raises(InputError, match=r"has shape \(9, 3\), and a piece must be \[5..8, 3\]"):
+        splitter((5, 8))(x)
+
+
+def test_a_trace_for_one_sample_gets_no_piece():
+    def model(x):
+        return x * 2 if x.shape[0] == 1 else x + 1
+
+    x = torch.randn(4, 3)
+    splitter = BatchSplitter(lower(model, x[:2], max_batch_size=2))
+    assert_close((splitter(x), splitter(x[:1])), (model(x), model(x[:1])))
+    with pytest.raises(InputError, match=r"a piece must be \[2, 3\]"):
+        splitter(x[:3])
+
+
 def test_an_unknown_op_needs_the_users_word(split):
     with pytest.raises(UnsupportedError, match=r"(?s)can't tell how aten.*solve.*engines.py.*assume_independent=True"):
         BatchSplitter(split)

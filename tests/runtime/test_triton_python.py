@@ -199,12 +199,17 @@ def test_a_model_for_generation(export, tmp_path):
         (["--import", "os; raise SystemExit"], "is not the name of a module"),
         (["--allow-ops", "scale"], "such as 'mylib.scale'"),
         (["--backend", "tensorrt", "--import", "mylib"], "need --backend python"),
+        (["--name", "größe"], "is not ASCII"),
         (["--backend", "tensorrt"], "--backend python"),
     ],
 )
 def test_a_refusal_writes_nothing(export, tmp_path, arguments, message):
     status, said = export("model", WHOLE, *arguments)
     assert status == 1 and message in said and not list(tmp_path.iterdir())
+
+
+def test_an_assumption_without_batching_is_not_ignored(export):
+    assert "--assume-independent has no effect" in export("model", WHOLE, "--no-batching", "--assume-independent")[1]
 
 
 def test_an_edited_model_py_is_kept(export, tmp_path):
