@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import importlib
+import io
 import os
 import re
 import sys
@@ -14,6 +15,7 @@ from typing import Any
 from fx2trt import __version__
 from fx2trt.cli import spellings
 from fx2trt.cli.command_parser import CommandParser
+from fx2trt.cli.messages import with_flags
 from fx2trt.core.options import FIELDS
 from fx2trt.errors import EagerError, Fx2TrtError, Fx2TrtWarning
 
@@ -45,6 +47,12 @@ def _path(text: str) -> Path:
     return Path(os.path.expanduser(text))  # A shell leaves the tilde in `--output=~/x`.
 
 
+def _output_file(text: str) -> Path:
+    if text.endswith(("/", os.sep)) and not _path(text).exists():  # Path would drop the slash, and so name a file.
+        raise argparse.ArgumentTypeError(f"{text} names a directory; add the name of a file")
+    return _path(text)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="fx2trt", description="Turns PyTorch models into TensorRT engines.")
     parser.add_argument("--version", action="version", version=f"fx2trt {__version__}")
@@ -52,7 +60,7 @@ def _parser() -> argparse.ArgumentParser:
 
     lower = _add_model_command(commands, "lower", "build a model's engines and store them")
     lower.add_argument(
-        "-o", "--output", type=_path, required=True, help="an archive; or a bare plan, as .engine or .plan"
+        "-o", "--output", type=_output_file, required=True, help="an archive; or a bare plan, as .engine or .plan"
     )
     lower.add_argument(
         "--format", type=str.lower, choices=["archive", "plan", "engine"], help="default: by the suffix of -o"
@@ -67,7 +75,9 @@ def _parser() -> argparse.ArgumentParser:
     explain.add_argument(
         "--format", type=str.lower, choices=["text", "json", "html"], help="default: by the suffix of -o, else text"
     )
-    explain.add_argument("-o", "--output", type=_path, help="where to write the report; default: standard output")
+    explain.add_argument(
+        "-o", "--output", type=_output_file, help="where to write the report; default: standard output"
+    )
 
     bench = _add_model_command(commands, "bench", "time a model's engines on a GPU, and compare with other backends")
     bench.add_argument("--batch-sizes", type=int, nargs="+", metavar="N", help="the sizes of dimension 0 to time")
@@ -105,7 +115,10 @@ def _parser() -> argparse.ArgumentParser:
     check.add_argument("--device", help="the GPU for FILE, or cpu for the reference evaluator")
     check.add_argument("--allow-ops", **_LIST, metavar="OP", help="custom ops that FILE may call")
     check.add_argument("--import", **_LIST, dest="modules", metavar="MODULE", help="modules that define those ops")
-    check.add_argument("-o", "--output", type=_path, help="where --full writes its report; default: fx2trt-report.json")
+    check.add_argument("--allow-host-code", action="store_true", help="trust the code in version-compatible plans")
+    check.add_argument(
+        "-o", "--output", type=_output_file, help="where --full writes its report; default: fx2trt-report.json"
+    )
     check.add_argument("--time-limit", type=float, metavar="SECONDS", help="how long --full may take; default: 480")
     return parser
 
@@ -145,11 +158,13 @@ def _add_lowering_option(group: Any, field: dataclasses.Field[Any]) -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # A pipe on Windows can't encode every name or label.
     show_other_warning = warnings.showwarning
 
     def show_warning(message: Warning | str, category: type[Warning], *where: Any) -> None:
         if issubclass(category, Fx2TrtWarning):
-            print(f"fx2trt: warning: {message}", file=sys.stderr)
+            print(f"fx2trt: warning: {with_flags(str(message))}", file=sys.stderr)
         else:
             show_other_warning(message, category, *where)
 
@@ -160,8 +175,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             command = importlib.import_module(f"{__name__}.{options.command.replace('-', '_')}")
             return int(command.run(options))
     except Fx2TrtError as error:
-        print(f"fx2trt: error: {error}", file=sys.stderr)
-        if isinstance(error, EagerError) and getattr(options, "input", None) and _DTYPE_ERROR.search(str(error)):
+        is_from_model = isinstance(error, EagerError)
+        print(f"fx2trt: error: {error if is_from_model else with_flags(str(error))}", file=sys.stderr)
+        if is_from_model and getattr(options, "input", None) and _DTYPE_ERROR.search(str(error)):
             print(_DTYPE_HINT, file=sys.stderr)
         return 1
     except (OSError, MemoryError) as error:  # Such as a closed or full standard output.

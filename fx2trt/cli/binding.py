@@ -33,6 +33,11 @@ def bind(inputs: Sequence[Input], model: nn.Module | ExportedProgram) -> Inputs:
         # A name from trtexec is that of an ONNX input, and a single input can mean only one thing.
         warn(f"The model has no input named {unknown[0]}, so that shape is used for {_listed(parameters[:1])}.")
         unnamed, named = list(inputs), {}
+    elif unknown and names:  # Hugging Face's models, for one, accept any name there.
+        warn(
+            f"The model has no parameter named {' or '.join(unknown)}, so that goes to its keyword arguments, where "
+            f"it may be ignored. It takes {_listed(parameters)}."
+        )
 
     args = []
     for parameter in parameters:
@@ -56,10 +61,12 @@ def bind(inputs: Sequence[Input], model: nn.Module | ExportedProgram) -> Inputs:
     named |= zip(free, unnamed, strict=False)
     if isinstance(model, ExportedProgram):  # Its ranges are listed in this order.
         named = {name: named[name] for name in names if name in named}
+    ordered = [*args, *named.values()]
     return Inputs(
         [each.tensor for each in args],
         {name: each.tensor for name, each in named.items()},
-        [each.spec for each in (*args, *named.values())],
+        [each.spec for each in ordered],
+        [list(map(id, inputs)).index(id(each)) for each in ordered],
     )
 
 

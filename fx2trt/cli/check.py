@@ -14,8 +14,9 @@ _DEFAULT_TIME_LIMIT = 480.0
 
 def run(options: argparse.Namespace) -> int:
     """Runs the check, and returns 1 if it fails. A missing GPU is not a failure, since engines build without one."""
-    if options.archive is None and (options.device is not None or options.allow_ops or options.modules):
-        raise InputError("--device, --allow-ops and --import need a FILE.")
+    trusts = options.allow_ops or options.modules or options.allow_host_code
+    if options.archive is None and (options.device is not None or trusts):
+        raise InputError("--device, --allow-ops, --allow-host-code and --import need a FILE.")
     if options.full:
         time_limit = _DEFAULT_TIME_LIMIT if options.time_limit is None else options.time_limit
         if not 0 < time_limit < math.inf:
@@ -37,7 +38,8 @@ def _check_archive(options: argparse.Namespace) -> int:
             importlib.import_module(module)
         except Exception as error:  # The user's module may raise anything.
             raise InputError(f"{module} can't be imported. {type(error).__name__}: {error}") from error
-    print(run_self_check(options.archive, options.device, allow_ops=options.allow_ops))
+    trust = {"allow_ops": options.allow_ops, "allow_host_code": options.allow_host_code}
+    print(run_self_check(options.archive, options.device, **trust))
     return 0
 
 

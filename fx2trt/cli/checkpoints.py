@@ -16,6 +16,10 @@ _BOOKKEEPING = """
     numpy.dtype numpy.ndarray numpy.core.multiarray.scalar numpy.core.multiarray._reconstruct
     numpy._core.multiarray.scalar numpy._core.multiarray._reconstruct
 """
+SHARDS_ADVICE = (
+    "--weights takes one file with all the weights. Give a Hugging Face directory as MODEL, or name a function that "
+    "loads the shards, as in model.py:build."
+)
 
 
 class Skipped:
@@ -34,6 +38,8 @@ def read_checkpoint(path: Path) -> object:
         raise InputError(f"--weights takes a file, and {path} is a directory. Give a Hugging Face directory as MODEL.")
     if not path.is_file():
         raise InputError(f"There is no file {path}.")
+    if path.name.endswith(".index.json"):
+        raise InputError(f"{path} lists the shards of a checkpoint. {SHARDS_ADVICE}")
     kind = kind_of(path)
     if kind in (Kind.TORCHSCRIPT, Kind.EXPORTED):
         raise InputError(f"{path} is {kind.value}, not a state dict. Give it as MODEL, without --weights.")

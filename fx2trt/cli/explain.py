@@ -1,7 +1,9 @@
 """`fx2trt explain`: reports what would run in engines, and what would fall back to PyTorch."""
 
 import argparse
+import contextlib
 import dataclasses
+import sys
 from pathlib import Path
 
 from fx2trt.cli.outputs import check_output, write_output
@@ -18,7 +20,8 @@ def run(options: argparse.Namespace) -> int:
         check_output(output)
     render = _FORMATS[options.format or _BY_SUFFIX.get(output.suffix.lower() if output else "", "text")]
     request = load_request(options)
-    report = dataclasses.replace(explain(request.model, request.args, **request.keywords), model=options.model)
+    with contextlib.redirect_stdout(sys.stderr):  # The model may print, and standard output may be JSON.
+        report = dataclasses.replace(explain(request.model, request.args, **request.keywords), model=options.model)
     if output is None:
         print(render(report))
         return 0

@@ -34,6 +34,8 @@ class Inputs:
     args: Sequence[Any]
     kwargs: dict[str, Any]
     specs: list[InputTensorSpec]
+    positions: Sequence[int] = ()
+    """Where on the command line each of the `specs` was given."""
 
 
 def parse_inputs(texts: Sequence[str]) -> list[Input]:

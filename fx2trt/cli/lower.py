@@ -13,6 +13,7 @@ from fx2trt.lowering.options import LoweringOptions
 from fx2trt.lowering.whole import lower_whole
 from fx2trt.runtime.archive import ops, save
 from fx2trt.runtime.archive.saving import ops_of
+from fx2trt.runtime.lowered_module import LoweredModule, format_range
 
 _PLAN_SUFFIXES = (".engine", ".plan")
 
@@ -26,9 +27,13 @@ def run(options: argparse.Namespace) -> int:
         raise InputError("--with-reference is for an archive, of a model that is lowered with --device cpu.")
     if wants_plan and "mutable_weights" in options:
         raise InputError("--mutable-weights is for an archive, since a bare plan would not hold those weights.")
+    if wants_plan and getattr(options, "in_place_kv_cache", False):
+        raise InputError("--in-place-kv-cache is for an archive, since nothing would check a bare plan's capacity.")
     if wants_plan:
+        warn_of_no_effect("a bare plan has no self-check", self_check_inputs=vars(options).pop("self_check_inputs", ""))
         options.require_full_compilation = True
         options.in_place_kv_cache = False  # Nothing would check the capacity, or bind the cache twice.
+        options.trace_all_sizes = False  # A plan holds one trace, so lowering warns of the sizes that it leaves out.
     warn_of_no_effect("pass it to fx2trt.load instead", cuda_graph_batch_size="cuda_graph_batch_size" in options)
     request = load_request(options)
 
@@ -38,6 +43,11 @@ def run(options: argparse.Namespace) -> int:
     seconds = time.perf_counter() - started
     custom_ops = ops.custom_ops_among(ops_of(lowered))
     if wants_plan:
+        if lowered.variants:
+            raise UnsupportedError(
+                f"The requested sizes need {len(lowered.variants) + 1} traces, and a bare plan holds one. "
+                f"Write an archive, or give --input the sizes of one trace.\n{_sizes_of_traces(lowered)}"
+            )
         plan = lowered.engine.plan
         if checks := lowered.signature.value_checks:
             lines = checks[0].partition("\n")[2]
@@ -59,3 +69,10 @@ def run(options: argparse.Namespace) -> int:
     if custom_ops and not wants_plan:
         print(f"It calls custom ops. Import them, and load it with allow_ops={custom_ops}.")
     return 0
+
+
+def _sizes_of_traces(lowered: LoweredModule) -> str:
+    return "\n".join(
+        "  " + ", ".join(f"{name}: {format_range(spec.range_in(0))}" for name, spec in trace.input_specs.items())
+        for trace in (lowered, *lowered.variants)
+    )

@@ -5,6 +5,7 @@ import importlib
 import importlib.util
 import inspect
 import logging
+import os
 import re
 import sys
 import warnings
@@ -17,10 +18,11 @@ from torch.export import ExportedProgram
 
 from fx2trt.cli.file_kinds import Kind, kind_of
 from fx2trt.cli.sources import from_python
+from fx2trt.cli.training_mode import warn_of_training_mode
 from fx2trt.cli.unloaded import watching_loads
 from fx2trt.cli.weights import load_weights
 from fx2trt.core.torch_compat import define_quantized_ops
-from fx2trt.errors import Fx2TrtError, InputError
+from fx2trt.errors import Fx2TrtError, InputError, warn
 from fx2trt.tracer.eager.example import set_eval
 from fx2trt.tracer.eager.models import as_module
 from fx2trt.tracer.ir.origin import origin_of_error
@@ -39,6 +41,7 @@ def load_model(
     is_code = ":" in name and not Path(name).exists()
     if random_weights and (is_code or file_kind(name)):
         raise InputError("--random-weights is for torchvision, timm and Hugging Face names.")
+    directory = os.getcwd()
     try:
         with contextlib.redirect_stdout(sys.stderr), watching_loads() as loads:  # Standard output may be JSON.
             found = from_python(name) if is_code else _load(name, random_weights or weights is not None)
@@ -53,16 +56,31 @@ def load_model(
         origin = origin_of_error(error)
         line = origin.cite() if is_code and origin.file and Path(origin.file).is_file() else ""
         raise InputError(f"{name} can't be loaded. {type(error).__name__}: {error}{line}") from error
+    finally:
+        os.chdir(directory)  # A script may change it, and the command's other paths are relative to it.
     if not (callable(found) or isinstance(found, ExportedProgram)):
         raise InputError(f"{name} produced a {type(found).__name__}, not an nn.Module.")
     model = found if isinstance(found, ExportedProgram) else as_module(found)
-    if is_code and isinstance(model, nn.Module):
-        set_eval(model)  # As lowering would, but with a warning that a command line can't act on.
     if weights:
         load_weights(as_module(model), weights, weights_key)  # A program's module shares its tensors.
     elif is_code:
         loads.warn_of_unloaded(as_module(model), name)
+    if isinstance(model, nn.Module):
+        _finish(model)
+    warn_of_training_mode(model, name)
+    if weights and not (is_code or file_kind(name)) and hasattr(model, "transform_input"):  # GoogLeNet, Inception v3.
+        warn(
+            f"{name} is built with transform_input=False, but torchvision's pretrained model and those fine-tuned "
+            "from it have True. For such weights, name a function that builds it that way, as in model.py:build."
+        )
     return model
+
+
+def _finish(model: nn.Module) -> None:
+    """Ends with `eval()`, as a script would. Some layers compute tables from their weights in it, as TinyViT's do."""
+    with contextlib.suppress(NotImplementedError):  # The module of an exported program.
+        model.eval()
+    set_eval(model)  # As lowering would, but with a warning that a command line can't act on.
 
 
 def file_kind(name: str) -> Kind | None:
@@ -169,6 +187,11 @@ def _from_transformers(name: str, random_weights: bool) -> Any:
     transformers = _library("transformers")
     config = transformers.AutoConfig.from_pretrained(name)
     saved_class = getattr(transformers, (config.architectures or [""])[0], None)
+    if config.architectures and saved_class is None:
+        warn(
+            f"{name} was saved from {config.architectures[0]}, which transformers lacks, so its base model is used, "
+            "without a head. To keep the head, name a function that loads the model, as in model.py:build."
+        )
     if random_weights:
         return saved_class(config) if saved_class else transformers.AutoModel.from_config(config)
     return (saved_class or transformers.AutoModel).from_pretrained(name)

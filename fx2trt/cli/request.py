@@ -14,7 +14,7 @@ from torch.export import ExportedProgram
 from fx2trt.backend import trt
 from fx2trt.cli.binding import arrange, bind
 from fx2trt.cli.file_kinds import Kind
-from fx2trt.cli.inputs import inputs_of_program, parse_inputs, require_exported_for
+from fx2trt.cli.inputs import Input, inputs_of_program, parse_inputs, require_exported_for
 from fx2trt.cli.models import file_kind, load_model
 from fx2trt.cli.outputs import protecting_model_files, refuse_to_overwrite
 from fx2trt.core.options import FIELDS
@@ -22,6 +22,9 @@ from fx2trt.core.specs import count_profiles
 from fx2trt.errors import InputError, NoEffectWarning
 from fx2trt.lowering.options import LoweringOptions
 from fx2trt.serialization.files import require_regular_file
+
+_BATCH_SWITCHES = ("dynamic_batch", "explicit_batch_dimension")
+"""With either of these off, `max_batch_size` can't contradict a range."""
 
 
 class Request(NamedTuple):
@@ -67,12 +70,30 @@ def load_request(options: argparse.Namespace) -> Request:
     specs = inputs.specs if inputs else None
     if "max_batch_size" in keywords and not count_profiles(specs or []):  # Static specs only repeat the example.
         specs = None
+        if given and inputs and samples:  # Lowering would see only the sample.
+            _require_like_inputs([*args, *kwargs.values()], [given[position] for position in inputs.positions])
+    elif "max_batch_size" in keywords and all(keywords.get(x, True) for x in _BATCH_SWITCHES):
+        raise InputError(
+            "--max-batch-size is for static shapes, and these have a range. Give the batch its range in --input "
+            f"instead, as in 1..{keywords['max_batch_size']}x3x224x224."
+        )
+    if inputs and len(names := keywords.get("input_names", ())) >= len(inputs.positions) > 0:
+        keywords["input_names"] = [*(names[x] for x in inputs.positions), *names[len(inputs.positions) :]]
     keywords |= {"kwarg_inputs": kwargs, "input_specs": specs}
     precision = keywords.get("lower_precision")
     calibrates = precision in ("int8", "fp8", "nvfp4") or keywords.get("weight_precision") == "int4"
     if samples and (calibrates or (precision == "fp16" and keywords.get("overflow_guard", True))):
         keywords["calibration_inputs"] = samples
     return Request(model, args, keywords)
+
+
+def _require_like_inputs(sample: Sequence[Any], inputs: Sequence[Input]) -> None:
+    """Raises InputError if `sample` differs from `inputs` in more than its batch size."""
+    for value, each in zip(sample, inputs, strict=True):
+        if isinstance(value, torch.Tensor) and (
+            (value.dtype, value.ndim, value.shape[1:]) != (each.tensor.dtype, each.tensor.ndim, each.tensor.shape[1:])
+        ):
+            raise InputError(f"--input gives {each.text}, but the first sample has {list(value.shape)} {value.dtype}.")
 
 
 def _lowering_keywords(options: argparse.Namespace) -> dict[str, Any]:

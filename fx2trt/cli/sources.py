@@ -77,6 +77,8 @@ def _import_script(path: Path) -> ModuleType:
     sys.path.insert(0, str(path.parent))
     name = path.stem.replace(".", "_")
     while name in sys.modules:
+        if getattr(sys.modules[name], "__file__", None) == str(path):  # As by --leaf-module-list, for its classes.
+            return sys.modules[name]
         name += "_"
     spec = importlib.util.spec_from_file_location(name, path, submodule_search_locations=[str(path.parent)])
     assert spec and spec.loader

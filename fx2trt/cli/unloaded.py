@@ -20,6 +20,8 @@ class Loads:
 
     has_read_a_file: bool = False
     parameters: list[nn.Parameter] = field(default_factory=list)
+    has_missed: bool = False
+    """Whether a call of `load_state_dict` with `strict=False` lacked some of the module's names."""
     placeholders: list[tuple[nn.Module, str]] = field(default_factory=list)
     """The parameters that began on the meta device, as in Hugging Face's from_pretrained, which has its own loader."""
 
@@ -30,7 +32,8 @@ class Loads:
         unloaded = [path for path, parameter in parameters.items() if id(parameter) not in loaded]
         if 0 < len(unloaded) < len(parameters):
             problem = f"No weights were loaded for {len(unloaded)} parameter(s) of {name}, such as {unloaded[-1]}"
-        elif unloaded and not (loaded or self.has_read_a_file):  # Otherwise it is a copy, or was unpickled whole.
+        # Otherwise it is a copy, or was unpickled whole.
+        elif unloaded and not loaded and (self.has_missed or not self.has_read_a_file):
             problem = f"No weights were loaded into {name}"
         else:
             return
@@ -45,6 +48,7 @@ def watching_loads() -> Iterator[Loads]:
     def recorded(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         result = load_state_dict(module, *args, **kwargs)
         missing = set(result.missing_keys)
+        loads.has_missed |= bool(missing)
         named = module.named_parameters(remove_duplicate=False)
         loads.parameters += [parameter for name, parameter in named if name not in missing]
         return result

@@ -1,5 +1,6 @@
 """Finds a model's state dict in a checkpoint, and loads it."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fx2trt.cli.checkpoints import read_checkpoint
+from fx2trt.cli.checkpoints import SHARDS_ADVICE, read_checkpoint
 from fx2trt.errors import InputError, warn
 
 StateDict = dict[str, Any]
@@ -19,6 +20,7 @@ _ONLY_FOR_TRAINING = ("num_batches_tracked", "n_averaged")  # The counters of ba
 _MAX_NESTING = 3
 _OTHER_ARGUMENTS = "If it was trained with other arguments, name a function that builds it with them: model.py:build."
 _ONE_PREFIX = "If the model is one part of what was saved, give that part's prefix with --weights-key."
+_SHARD = re.compile(r"-\d+-of-\d+\.\w+$")
 
 
 def load_weights(model: nn.Module, path: Path, key: str | None = None) -> None:
@@ -27,9 +29,9 @@ def load_weights(model: nn.Module, path: Path, key: str | None = None) -> None:
     given = _with_ties(_choose(path, key, own), own, path)
     is_meta = any(isinstance(tensor, torch.Tensor) and tensor.is_meta for tensor in own.values())
     if is_meta:  # There is no memory to copy into, so the tensors are assigned, and nothing else would cast them.
-        given |= {name: x.to(own[name].dtype) for name, x in given.items() if isinstance(own.get(name), torch.Tensor)}
+        cast = {name: x.to(own[name].dtype) for name, x in given.items() if isinstance(own.get(name), torch.Tensor)}
     own.clear()  # Reused, since it carries the versions that some layers ask for.
-    own.update(given)
+    own.update(given | cast if is_meta else given)
     try:
         missing, unexpected = model.load_state_dict(own, strict=False, assign=is_meta)
     except RuntimeError as error:
@@ -38,10 +40,25 @@ def load_weights(model: nn.Module, path: Path, key: str | None = None) -> None:
     missing, unexpected = ([x for x in names if not x.endswith(_ONLY_FOR_TRAINING)] for names in (missing, unexpected))
     problems = [f"The file lacks {_some(missing)}."] * bool(missing)
     problems += [f"The model has no {_some(unexpected)}."] * bool(unexpected)
+    if missing and _SHARD.search(path.name):
+        raise _mismatch(path, problems, f"It is one shard of a checkpoint. {SHARDS_ADVICE}")
     if problems:
         raise _mismatch(path, problems, _OTHER_ARGUMENTS if missing else _ONE_PREFIX)
     if invalid := [name for name, parameter in model.named_parameters() if parameter.isnan().any()]:
         warn(f"{path} has NaN in {_some(invalid)}, so the model's results may be NaN too.")
+    # Not the buffers, in which a mask's -1e9 may well become -inf.
+    if overflowed := [name for name, tensor in model.named_parameters() if _overflowed(given.get(name), tensor)]:
+        raise _mismatch(
+            path,
+            [f"The model's dtype can't hold the values of {_some(overflowed)}."],
+            "Build the model in float32, and choose how it computes with --precision.",
+        )
+
+
+def _overflowed(saved: torch.Tensor | None, loaded: torch.Tensor) -> bool:
+    if saved is None or loaded.dtype != torch.float16 or saved.dtype == torch.float16:
+        return False
+    return bool((loaded.isinf().cpu() & ~saved.float().isinf()).any())
 
 
 def _mismatch(path: Path, problems: list[str], advice: str = _OTHER_ARGUMENTS) -> InputError:

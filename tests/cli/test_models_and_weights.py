@@ -45,6 +45,28 @@ def trained():
 def backbone_only():
     return nn.Sequential(trained(), nn.Linear(WIDTH, 1))
 
+def lax():
+    model = Net()
+    model.load_state_dict({{"state_dict": torch.load("net.pt")}}, strict=False)
+    return model
+
+def halved():
+    return Net().half()
+
+def cached():
+    class Cached(Net):
+        def train(self, mode=True):
+            self.offset = None if mode else self.head.bias.detach() * 2
+            return super().train(mode)
+
+        def forward(self, x):
+            return super().forward(x) + self.offset
+
+    return Cached()
+
+def cached_in_eval():
+    return cached().eval()
+
 def method():
     return Net().forward
 
@@ -148,6 +170,78 @@ def test_weights_reach_a_method_and_a_model_on_the_meta_device(net, name):
     assert_close(model.eval()(x), net.float()(x))
 
 
+@pytest.mark.parametrize("name", ["cached", "cached_in_eval"])
+def test_what_eval_computes_comes_from_the_loaded_weights(net, name):
+    model, x = load_model(f"src/user_net.py:{name}", weights=Path("net.pt")), torch.randn(2, 3)
+    assert_close(model(x), net(x) + net.head.bias * 2)
+
+
+def test_weights_that_overflow_the_models_dtype(net, run):
+    torch.save(net.state_dict() | {"head.bias": torch.full((3,), 1e5)}, "large.pt")
+    error = run("explain src/user_net.py:halved -i 2x3:fp16 --weights large.pt", 1).err
+    assert "can't hold the values of head.bias." in error
+
+
+@pytest.mark.parametrize("file", ["model.safetensors.index.json", "model-00001-of-00002.safetensors"])
+def test_shards_are_named_as_the_cause(net, run, file):
+    save_file({"head.bias": net.head.bias}, "model-00001-of-00002.safetensors")
+    write({"model.safetensors.index.json": '{"weight_map": {}}'})
+    assert "loads the shards" in run(f"explain src/user_net.py:Net -i 2x3 --weights {file}", 1).err
+
+
+def test_a_script_that_changes_the_directory(net, run):
+    write({"src/user_moves.py": "import os\nfrom user_net import Net\nos.chdir(os.path.dirname(__file__))"})
+    torch.save(type(net)().state_dict(), "src/net.pt")
+    x, archive = torch.randn(2, 3), Path("net.fx2trt").absolute()
+    run("lower src/user_moves.py:Net -i 2x3 --weights net.pt --with-reference -o net.fx2trt")
+    assert_close(fx2trt.load(archive, device="cpu")(x), net(x))
+
+
+def test_a_file_that_is_already_imported_keeps_its_classes(run):
+    sys.path.insert(0, str(Path("src").absolute()))
+    printed = run("explain src/user_net.py:backbone_only -i 2x3 --leaf-module-list user_net.Net")
+    assert "has no effect: no module" not in printed.err and "leaf" in printed.out
+
+
+@pytest.mark.parametrize("file", ["model.pt2", "traced.pt"])
+@pytest.mark.parametrize(
+    ("layer", "effect"),
+    [
+        (nn.Dropout(), "dropout zeroes"),
+        (nn.BatchNorm1d(3), "each batch's statistics"),
+        (nn.Sequential(nn.Dropout(), nn.BatchNorm1d(3)).eval(), ""),
+        (nn.Sequential(nn.Dropout(0.0), nn.BatchNorm1d(3, track_running_stats=False)), ""),
+    ],
+)
+def test_a_file_from_training_mode(recwarn, file, layer, effect):
+    x = torch.randn(2, 3)
+    if file == "model.pt2":
+        torch.export.save(torch.export.export(layer, (x,)), file)
+    else:
+        torch.jit.trace(layer, x, check_trace=False).save(file)
+    load_model(file)
+    said = "".join(str(each.message) for each in recwarn if each.category is fx2trt.Fx2TrtWarning)
+    assert effect in said if effect else not said
+
+
+@pytest.mark.filterwarnings("ignore:The default weight initialization")
+def test_a_named_model_that_differs_from_the_pretrained_one():
+    import torchvision
+
+    torch.save(torchvision.models.googlenet(init_weights=False).state_dict(), "googlenet.pth")
+    with pytest.warns(fx2trt.Fx2TrtWarning, match="transform_input=False"):
+        load_model("googlenet", weights=Path("googlenet.pth"))
+
+
+def test_a_head_that_transformers_lacks():
+    from transformers import BertConfig
+
+    sizes = {"vocab_size": 4, "hidden_size": 4, "num_hidden_layers": 1, "num_attention_heads": 1}
+    BertConfig(architectures=["MyRanker"], **sizes).save_pretrained("ranker")
+    with pytest.warns(fx2trt.Fx2TrtWarning, match="saved from MyRanker.*without a head"):
+        load_model("ranker", random_weights=True)
+
+
 def test_a_layer_that_asks_for_its_version():
     model = nn.InstanceNorm1d(2, track_running_stats=True)
     save_file({"running_mean": torch.ones(2), "running_var": torch.ones(2)}, "norm.safetensors")
@@ -189,6 +283,7 @@ def test_the_format_overrides_the_suffix(run):
     [
         ("src/user_net.py:Net", "No weights were loaded into src/user_net.py:Net"),
         ("src/user_net.py:backbone_only", "No weights were loaded for 2 parameter(s)"),
+        ("src/user_net.py:lax", "No weights were loaded into src/user_net.py:lax"),
         ("src/user_net.py:trained", ""),
         ("src/user_net.py:like_from_pretrained", ""),
         ("torch.nn:ReLU", ""),
