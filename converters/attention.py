@@ -41,7 +41,8 @@ def scaled_dot_product_attention(
 
     is_fusible = _is_fusible(query, key, value)
     uses_layer = is_fusible and _fits_layer(query, key, mask)
-    uses_layer = uses_layer and (is_causal or not _prefers_matmuls(net, query, key, mask)) and net.has(Feature.ATTENTION)
+    uses_layer = uses_layer and (is_causal or not _prefers_matmuls(net, query, key, mask))
+    uses_layer = uses_layer and net.has(Feature.ATTENTION)
     # Releases without the V2 layer compute 16-bit causal attention incorrectly with 512 keys or more.
     # An explicit mask may select the same kernel, so those releases use matmuls and a softmax.
     uses_layer = uses_layer and (not is_causal or net.has(Feature.ATTENTION_V2))

@@ -22,6 +22,7 @@ from fx2trt.tracer.eager.matmul_reuse import is_large, skip_repeated_matmuls
 from fx2trt.tracer.eager.property_reads import Observation, PropertyReads
 from fx2trt.tracer.eager.reference import gpus_of
 from fx2trt.tracer.eager.script_check import check_torchscript
+from fx2trt.tracer.eager.training_mode import warn_of_training_mode
 from fx2trt.tracer.experts.gathered_weights import fuse_gathered_weights
 from fx2trt.tracer.experts.loops import trace_all_experts
 from fx2trt.tracer.experts.selections import mask_selections
@@ -74,7 +75,7 @@ def trace_example(
     except InputError as error:
         raise InputError(f"The example inputs contradict their specs: {error}") from None
     example.leaf_modules = leaf_modules
-    example.warn_of_training_mode()
+    warn_of_training_mode(example)
     check_torchscript(example)
     _fill_shared_caches(example)
     return trace_with_empty_caches(example, specs, lambda: _trace(example, specs, leaf_modules))

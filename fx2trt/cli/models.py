@@ -18,7 +18,6 @@ from torch.export import ExportedProgram
 
 from fx2trt.cli.file_kinds import Kind, kind_of
 from fx2trt.cli.sources import from_python
-from fx2trt.cli.training_mode import warn_of_training_mode
 from fx2trt.cli.unloaded import watching_loads
 from fx2trt.cli.weights import load_weights
 from fx2trt.core.torch_compat import define_quantized_ops
@@ -67,7 +66,6 @@ def load_model(
         loads.warn_of_unloaded(as_module(model), name)
     if isinstance(model, nn.Module):
         _finish(model)
-    warn_of_training_mode(model, name)
     if weights and not (is_code or file_kind(name)) and hasattr(model, "transform_input"):  # GoogLeNet, Inception v3.
         warn(
             f"{name} is built with transform_input=False, but torchvision's pretrained model and those fine-tuned "

@@ -203,27 +203,6 @@ def test_a_file_that_is_already_imported_keeps_its_classes(run):
     assert "has no effect: no module" not in printed.err and "leaf" in printed.out
 
 
-@pytest.mark.parametrize("file", ["model.pt2", "traced.pt"])
-@pytest.mark.parametrize(
-    ("layer", "effect"),
-    [
-        (nn.Dropout(), "dropout zeroes"),
-        (nn.BatchNorm1d(3), "each batch's statistics"),
-        (nn.Sequential(nn.Dropout(), nn.BatchNorm1d(3)).eval(), ""),
-        (nn.Sequential(nn.Dropout(0.0), nn.BatchNorm1d(3, track_running_stats=False)), ""),
-    ],
-)
-def test_a_file_from_training_mode(recwarn, file, layer, effect):
-    x = torch.randn(2, 3)
-    if file == "model.pt2":
-        torch.export.save(torch.export.export(layer, (x,)), file)
-    else:
-        torch.jit.trace(layer, x, check_trace=False).save(file)
-    load_model(file)
-    said = "".join(str(each.message) for each in recwarn if each.category is fx2trt.Fx2TrtWarning)
-    assert effect in said if effect else not said
-
-
 @pytest.mark.filterwarnings("ignore:The default weight initialization")
 def test_a_named_model_that_differs_from_the_pretrained_one():
     import torchvision

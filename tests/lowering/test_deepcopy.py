@@ -30,5 +30,5 @@ def test_copies_that_share_memory_are_refused():
         column.zero_()
         return whole
 
-    with pytest.raises(UnsupportedError, match="test_deepcopy.py"):
+    with pytest.raises(UnsupportedError, match=r"test_deepcopy\.py"):
         lower_to_trt(as_module(model), [torch.randn(2, 3)], verify=False, **WHOLE)

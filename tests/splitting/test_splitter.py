@@ -242,7 +242,7 @@ def test_as_strided_reads_the_memory_around_a_view(read):
 
 
 def test_as_strided_around_a_view_of_a_transposed_result_is_refused():
-    with pytest.raises(UnsupportedError, match="as_strided can't be lowered.*contiguous"):
+    with pytest.raises(UnsupportedError, match=r"as_strided can't be lowered.*contiguous"):
         lower(lambda x: (x.t() * 2)[:2].as_strided((3,), (1,)), randn(3, 4), device="cpu")
 
 

@@ -1,6 +1,7 @@
 import collections
 import copy
 import dataclasses
+import re
 
 import pytest
 import torch
@@ -185,6 +186,24 @@ def test_training_mode_is_restored_with_a_warning():
     assert [module.training for module in model.modules()] == [True, True, True, False]
     assert model[0].num_batches_tracked == 0
     assert_close(traced(x), model.eval()(x))
+
+
+@pytest.mark.parametrize("form", ["exported", "traced", "traced submodule"])
+@pytest.mark.parametrize(
+    ("layer", "effect"),
+    [
+        (nn.Dropout(), "its dropout zeroes random values"),
+        (nn.BatchNorm1d(3), "its batch norms use each batch's statistics"),
+        (nn.Sequential(nn.Dropout(), nn.BatchNorm1d(3)).eval(), None),
+        (nn.Sequential(nn.Dropout(0.0), nn.BatchNorm1d(3, track_running_stats=False)), None),
+    ],
+)
+def test_a_model_that_was_captured_in_training_mode_gets_a_warning(recwarn, form, layer, effect):
+    x = torch.randn(2, 3)
+    model = torch.export.export(layer, (x,)) if form == "exported" else torch.jit.trace(layer, x, check_trace=False)
+    acc_tracer.trace(nn.Sequential(model).eval() if form == "traced submodule" else model, [x])
+    found = [re.search(r"captured in training mode, so (.*?)\.", str(each.message)) for each in recwarn]
+    assert [each[1] for each in found if each] == [effect] * bool(effect)
 
 
 @pytest.mark.filterwarnings("error::fx2trt.Fx2TrtWarning")

@@ -211,19 +211,6 @@ class Example:
             after.update(self.model.named_parameters(remove_duplicate=False))
         return EagerRun(result, outputs, {**after, **dict(zip(self.parameters.paths, copies, strict=True))})
 
-    def warn_of_training_mode(self) -> None:
-        """Warns if eval mode, in which models are captured, changes a dropout or normalization layer."""
-        for name, module in self.model.named_modules():
-            # `getattr` would reach the config of a diffusers model, which warns.
-            rate = vars(module).get("p" if "Dropout" in type(module).__name__ else "dropout", 0)
-            drops = isinstance(rate, int | float) and rate > 0
-            if module.training and (drops or getattr(module, "track_running_stats", False)):
-                warn(
-                    f"{name or 'The model'} ({type(module).__name__}) is in training mode, but models are lowered "
-                    "in eval mode. Call model.eval() to get the same results from both."
-                )
-                return
-
 
 def _validate(model: nn.Module, args: object, kwargs: object) -> None:
     if isinstance(args, torch.Tensor):

@@ -92,7 +92,7 @@ def _dropout(
     return None if training and train and p else input
 
 
-def _deepcopy(input: torch.Tensor, memo: dict[Any, Any]) -> torch.Tensor | None:
+def _deepcopy(input: torch.Tensor, memo: dict[Any, Any]) -> Any:
     """Traces `copy.deepcopy` of a tensor, as in a cache, for which torch would read the memory of a fake one."""
     storage = input.untyped_storage()
     if memo.setdefault(("storage", id(storage)), (storage, input))[1] is not input:

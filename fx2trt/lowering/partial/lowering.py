@@ -24,6 +24,7 @@ from fx2trt.runtime import LoweredModule
 from fx2trt.runtime.lowered_call import LoweredCall, current_autocast
 from fx2trt.tracer.eager.example import Example, Model
 from fx2trt.tracer.eager.model_copy import independent_copy
+from fx2trt.tracer.eager.training_mode import warn_of_training_mode
 from fx2trt.tracer.torch_compat.api import FakeTensor
 
 _MOST_REASONS_SHOWN = 5
@@ -80,7 +81,7 @@ def whole_or_in_parts(
     finally:
         for message, category in held:
             warn(message, category)
-    Example(module, ()).warn_of_training_mode()
+    warn_of_training_mode(Example(module, ()))
     return assemble(search, captured)
 
 
