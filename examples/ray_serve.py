@@ -2,7 +2,7 @@
 
     pip install "ray[serve]"
     serve run examples.ray_serve:build archive=model.fx2trt
-    curl localhost:8000 -d '{"x": [0.5, 1.0, 2.0]}'
+    curl localhost:8000 -d '{"input": [0.5, 1.0, 2.0]}'
 
 A request is one sample: each input by name, without the batch dimension. The model must be lowered with
 `max_batch_size`, and must treat the samples of a batch independently. The fields of `Settings` are further arguments.
