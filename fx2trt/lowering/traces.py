@@ -260,6 +260,8 @@ class _FormTracer:
             else:
                 if first.made_static and len(family) == 1 and not _any_accepts(family, self._largest()):
                     raise first.made_static  # The weights fix the size, so the request is a mistake.
+                if len(family) > 1:  # Otherwise nothing suggests that the model runs at any other sizes.
+                    self._warn_of_untried(gaps)
                 return
         except Fx2TrtError as error:
             if first.made_static:
@@ -298,6 +300,16 @@ class _FormTracer:
                     return form.call_on(run[0])
                 self._failed.add(shapes)
         return None
+
+    def _warn_of_untried(self, gaps: Sequence[Sequence[Shapes]]) -> None:
+        untried = [gap[0] for gap in gaps if gap[0] not in self._failed]
+        if untried and len(self._failed) >= _MAX_FAILED_PROBES:
+            warn(
+                f"The lowered model rejects some requested sizes, such as {list(untried[0])}. The search for them "
+                f"ended after the model had failed on {_MAX_FAILED_PROBES} generated inputs. Pass the sizes that you "
+                "need as additional_inputs.",
+                ProfileClampedWarning,
+            )
 
     def _warn_of_lost_sizes(self) -> None:
         is_accepted = functools.partial(_any_accepts, self._traces)

@@ -150,6 +150,18 @@ def test_too_many_branches_are_not_traced_one_by_one():
     assert len(lowered.engines) == 1
 
 
+def test_a_search_that_ends_early_gets_a_warning(monkeypatch):
+    def function(x):
+        for length in range(4, 8):
+            assert x.shape[0] != length
+        return x * 2 if x.shape[0] in (3, 8) else x + 1
+
+    monkeypatch.setattr("fx2trt.lowering.traces._MAX_FAILED_PROBES", 2)
+    with pytest.warns(ProfileClampedWarning, match=r"such as \[\(6,\)\]. The search for them ended"):
+        lowered, model = lower(function, (2,), ((2,), (10,)))
+    assert_agree(lowered, model, (randn(3),), (randn(10),))
+
+
 def test_further_traces_can_be_declined():
     with pytest.warns(ProfileClampedWarning, match=r"trace_all_sizes is False.\n  inputs_0.shape\[0\] = 3, 5, 7:"):
         lowered, _ = lower(lambda x: x * 2 if x.shape[0] % 2 else x + 1, (4,), ((2,), (8,)), trace_all_sizes=False)

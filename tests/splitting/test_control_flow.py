@@ -133,4 +133,5 @@ def test_a_while_loop_stays_in_pytorch(engine_device):
 
     lowered = lower(model, randn(3), device=engine_device, engines=2)
     assert list(reasons(lowered)) == ["torch's while_loop"]
+    assert lowered.kept_in_torch[0].origin.text.startswith("return torch.while_loop(")
     assert_same(lowered, model, randn(3) * 50)

@@ -36,6 +36,7 @@ from fx2trt.tracer.ir.origin import origin_in_frames
 from fx2trt.tracer.mappings import MAPPINGS, preserved_targets
 from fx2trt.tracer.registry import ACC_OPS, SUBSTITUTES, Function, acc_op_listener
 from fx2trt.tracer.torch_compat.api import (
+    HigherOrderOperator,
     WriteWatcher,
     as_overloads,
     graph_being_traced,
@@ -220,7 +221,9 @@ class Interceptor(TorchFunctionMode):
         result = func(*args, **(kwargs or {})) if result is None else result
         self._packed.follow(func, args, kwargs or {}, result)
         is_cast = asks_for_float32(func, args, kwargs or {})
-        mark_new_nodes(callee=torch.cond if func is torch.ops.higher_order.cond else None, is_cast=is_cast)
+        mark_new_nodes(
+            callee=name.removesuffix("_impl") if isinstance(func, HigherOrderOperator) else None, is_cast=is_cast
+        )
         return result
 
     def _with_mode(self, branch: Function) -> Function:
@@ -258,10 +261,10 @@ def _is_builtin(function: object) -> bool:
     return not isinstance(function, types.FunctionType) and not as_overloads(function)
 
 
-def mark_new_nodes(callee: Function | None = None, is_cast: bool = False) -> None:
+def mark_new_nodes(callee: str | None = None, is_cast: bool = False) -> None:
     """Tags new nodes with their source line, since export's stack traces omit functions not named `forward`.
 
-    If the function `callee` is running, the line that called it is used.
+    If torch's function named `callee` is running, such as `cond`, the line that called it is used.
     """
     note_running_code()
     graph = graph_being_traced()
@@ -270,7 +273,7 @@ def mark_new_nodes(callee: Function | None = None, is_cast: bool = False) -> Non
         frames: Iterable[Any] = traceback.walk_stack(inspect.currentframe())
         if callee:
             frames = list(frames)
-            frames = list(itertools.dropwhile(lambda frame: frame[0].f_code is not callee.__code__, frames)) or frames
+            frames = list(itertools.dropwhile(lambda frame: frame[0].f_code.co_name != callee, frames)) or frames
         origin = origin_in_frames(frames)
         for node in fresh:
             node.meta["custom"] = {**node.meta.get("custom", {}), ORIGIN_KEY: origin, CAST_KEY: is_cast}
