@@ -44,8 +44,8 @@ def _recorded_calls(model: nn.Module | ExportedProgram) -> Iterator[tuple[str, S
     """The name and positional arguments of each op in the model's graphs, with constants as Python values."""
     if isinstance(model, ExportedProgram):
         yield from ((str(node.target), node.args) for node in model.graph.nodes)
-    elif isinstance(model, torch.jit.ScriptModule) and hasattr(model, "graph"):
-        graph = model.inlined_graph  # Its nodes don't keep it alive.
+    elif isinstance(getattr(model, "forward", None), torch.ScriptMethod):
+        graph: Any = model.inlined_graph  # Its nodes don't keep it alive.
         for node in graph.nodes():
             yield node.kind(), [x.toIValue() if x.node().kind() == "prim::Constant" else x for x in node.inputs()]
     else:
