@@ -140,7 +140,7 @@ class ValueReads(TorchFunctionMode):
                 with live_graph.outside_of_trace():
                     result = func(value.clone(), *args, **kwargs)
                 if isinstance(result, np.ndarray):
-                    self._arrays.append((node, next(reversed(node.graph.nodes)), result, result.tobytes()))
+                    self._arrays.append((node, next(iter(reversed(node.graph.nodes))), result, result.tobytes()))
                 return result
         if func in _ARRAYS:
             raise DataDependentRead("it passes values that depend on the inputs or on state to numpy")
