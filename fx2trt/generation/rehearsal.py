@@ -127,7 +127,9 @@ class Rehearsal:
                 layer.values[:, :, 0] = _CONSPICUOUS * (size == window)
             cache.length = window
             if relative_error(self._model(**call, cache=cache).logits, expected) > self._tolerance:
-                reason = f"its mask lacks its sliding window, so it would differ past max_length={window}"
+                reason = (
+                    f"its attention mask ignores its sliding window, so results would be wrong past max_length={window}"
+                )
                 raise unsupported(self._original, reason)
 
 

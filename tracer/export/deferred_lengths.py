@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pack_padded_sequence
 
 from fx2trt.core.object_graph import globals_in
-from fx2trt.tracer.export.leaks import is_model_code
+from fx2trt.tracer.ir.origin import is_model_code
 from fx2trt.tracer.registry import SUBSTITUTES, Function
 
 

@@ -24,7 +24,7 @@ from fx2trt.core.object_graph import (
     per_class,
 )
 from fx2trt.tracer.eager.example import Example
-from fx2trt.tracer.ir.origin import NOT_THE_MODEL
+from fx2trt.tracer.ir.origin import is_model_code
 from fx2trt.tracer.torch_compat.api import FakeTensor
 
 _FAKES = (FakeTensor, torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -159,10 +159,6 @@ def clean_caches() -> None:
     """Cleans the objects of the active snapshot, if any, before the model is traced once more."""
     if caches := _active.get():
         caches.clean()
-
-
-def is_model_code(module_name: object) -> bool:
-    return str(module_name).partition(".")[0] not in NOT_THE_MODEL
 
 
 @per_class

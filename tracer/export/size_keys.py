@@ -17,7 +17,8 @@ import torch
 from fx2trt.core.object_graph import CachedFunction, is_a
 from fx2trt.core.origin import Origin
 from fx2trt.errors import UnsupportedError
-from fx2trt.tracer.export.leaks import is_model_code, note_running_code
+from fx2trt.tracer.export.leaks import note_running_code
+from fx2trt.tracer.ir.origin import is_model_code
 from fx2trt.tracer.registry import Function
 from fx2trt.tracer.torch_compat.api import expression_of
 from fx2trt.tracer.torch_compat.patches import REQUIRED, Patch

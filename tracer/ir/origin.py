@@ -16,12 +16,17 @@ from fx2trt.tracer.torch_compat.api import GENERATED_FILE_PREFIX
 
 REDIRECT_FILE = "<fx2trt redirect>"
 _FRAME = re.compile(r'File "(?P<file>[^"]+)", line (?P<line>\d+)')
-NOT_THE_MODEL = frozenset({"torch", "fx2trt", "sympy", *sys.stdlib_module_names}) - {"__main__"}
+_NOT_THE_MODEL = frozenset({"torch", "fx2trt", "sympy", *sys.stdlib_module_names}) - {"__main__"}
 _LIBRARY_DIRECTORIES = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, os.path.dirname(__file__)))
 
 
 _origins_by_name: weakref.WeakKeyDictionary[object, dict[str, Origin]] = weakref.WeakKeyDictionary()
 """For the generated `forward` of a GraphModule, the origins of its nodes."""
+
+
+def is_model_code(module_name: object) -> bool:
+    """Whether a Python module may hold a model's code: it is not torch, fx2trt, SymPy or the standard library."""
+    return str(module_name).partition(".")[0] not in _NOT_THE_MODEL
 
 
 def origin_of(node: fx.Node) -> Origin:
@@ -60,7 +65,7 @@ def origin_in_frames(frames: Iterable[tuple[FrameType, int]]) -> Origin:
             break
         if file.startswith(GENERATED_FILE_PREFIX):
             return _origin_in_generated_code(frame, line)
-        if module.partition(".")[0] not in NOT_THE_MODEL and file != REDIRECT_FILE:
+        if is_model_code(module) and file != REDIRECT_FILE:
             return Origin(file, line)
         if not fallback.file and module.startswith("torch.nn.") and frame.f_code.co_name == "forward":
             fallback = Origin(file, line)

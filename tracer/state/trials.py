@@ -19,7 +19,7 @@ from fx2trt.tracer.eager.matmul_reuse import is_large, skip_repeated_matmuls
 from fx2trt.tracer.eager.model_copy import independent_copy
 from fx2trt.tracer.eager.property_reads import Observation, PropertyReads
 from fx2trt.tracer.eager.shared_weights import SharedWrite
-from fx2trt.tracer.ir.origin import NOT_THE_MODEL
+from fx2trt.tracer.ir.origin import is_model_code
 from fx2trt.tracer.state.data_flow import INPUT, DataFlow, Formula, MemoryReads, NeedsValues
 
 
@@ -157,8 +157,8 @@ class Trials:
 
         def step(frame: FrameType, event: str, _: object) -> Any:
             nonlocal last
-            package = str(frame.f_globals.get("__name__")).partition(".")[0]
-            if not watched or package in NOT_THE_MODEL or package.startswith("namedtuple_"):
+            module_name = str(frame.f_globals.get("__name__"))
+            if not watched or not is_model_code(module_name) or module_name.startswith("namedtuple_"):
                 return None
             for path, (twin, before, summarized) in list(watched.items()):
                 if (value := value_at(twin, path)) is not before or summary(value) != summarized:
